@@ -1,0 +1,19 @@
+// The kernels that a back end provides. They have no autograd: only pymmperf.ops calls them.
+#include <torch/library.h>
+
+TORCH_LIBRARY(pymmperf_native, m) {
+  // A contiguous tensor shaped like `source` with `row_shape` in place of `dim`. For each row (from, to,
+  // length) of the int64 host `table` it holds those source rows times `scale`; all other rows hold `fill`.
+  m.def(
+      "copy_segments(Tensor source, Tensor table, int dim, int[] row_shape, Scalar fill, float scale) -> "
+      "Tensor");
+
+  // Both softmax kernels first replace each logit z by softcap * tanh(z / softcap), unless softcap is 0, and
+  // compute in fp32 (fp64 for fp64). A label outside [0, columns) belongs to another vocabulary shard.
+  //
+  // [rows, 4]: the largest z, the sum of exp(z - largest), the label's z (or 0), and the sum of z.
+  m.def("softmax_statistics(Tensor logits, Tensor labels, float softcap) -> Tensor");
+  // With a row's `factors` (shift, scale, uniform, hit), overwrites each logit by
+  // (scale * exp(z - shift) - uniform - hit * [it is the label]) * (the slope of the soft cap).
+  m.def("softmax_gradient_(Tensor(a!) logits, Tensor labels, Tensor factors, float softcap) -> ()");
+}

@@ -1,0 +1,3 @@
+from pymmperf.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The back-end flag, and building, checking and loading native code."""

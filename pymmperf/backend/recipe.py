@@ -1,0 +1,91 @@
+"""What the native library is made from, and the stamp that records it.
+
+setup.py and the first-use build both run this file by path, so it imports nothing from the package, and it
+imports torch only inside functions.
+"""
+
+import hashlib
+import json
+import os
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import Any
+
+MODULE = "pymmperf._native"
+LIBRARY_NAME = "_native" + sysconfig.get_config_var("EXT_SUFFIX")
+STAMP_NAME = "_native.json"
+
+# at::parallel_for is serial without OpenMP. Instruction sets are chosen per file, by pragmas.
+_OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
+_COMPILE_FLAGS = ["-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", "-Wno-psabi", *_OPENMP]
+
+
+def source_root() -> Path:
+    """The csrc folder: inside the package when installed from a wheel, beside it in a checkout."""
+    package = Path(__file__).resolve().parents[1]
+    return package / "csrc" if (package / "csrc").is_dir() else package.parent / "csrc"
+
+
+def _files(root: Path, pattern: str) -> list[Path]:
+    return sorted(path for folder in ("core", "ops", "cpu") for path in (root / folder).glob(pattern))
+
+
+def required_stamp() -> dict[str, str]:
+    """Everything that must be equal between the process that built a library and the one that loads it."""
+    import torch
+
+    root = source_root()
+    digest = hashlib.sha256(" ".join(_COMPILE_FLAGS).encode())
+    for path in _files(root, "*.cpp") + _files(root, "*.h"):
+        digest.update(path.relative_to(root).as_posix().encode() + path.read_bytes())
+    return {
+        "torch": str(torch.__version__),
+        "C++11 ABI": str(torch.compiled_with_cxx11_abi()),
+        "Python ABI": sysconfig.get_config_var("SOABI"),
+        "sources": digest.hexdigest()[:16],
+    }
+
+
+def checksum(library: Path) -> str:
+    return hashlib.sha256(library.read_bytes()).hexdigest()
+
+
+def extension(root: Path) -> Any:
+    from torch.utils.cpp_extension import CppExtension
+
+    sources = [str(path) for path in _files(root, "*.cpp")]
+    return CppExtension(MODULE, sources, extra_compile_args=list(_COMPILE_FLAGS), extra_link_args=list(_OPENMP))
+
+
+def build_command() -> type:
+    """torch's build_ext command, extended to write a stamp beside the library."""
+    from torch.utils.cpp_extension import BuildExtension
+
+    class StampedBuild(BuildExtension):
+        def run(self) -> None:
+            # torch looks for ninja on PATH, which misses a virtual environment that is not activated.
+            os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
+            # Anything left by an earlier build may have been compiled against another torch.
+            self.force = True
+            with tempfile.TemporaryDirectory() as self.build_temp:
+                super().run()
+            library = Path(self.get_ext_fullpath(MODULE))
+            stamp = {**required_stamp(), "checksum": checksum(library)}
+            library.with_name(STAMP_NAME).write_text(json.dumps(stamp, indent=2) + "\n")
+
+    return StampedBuild
+
+
+def build_here() -> None:
+    """Write the library and its stamp into `pymmperf/` below the working directory."""
+    from setuptools import setup
+
+    setup(
+        name="pymmperf",
+        packages=[],
+        ext_modules=[extension(source_root())],
+        cmdclass={"build_ext": build_command()},
+        script_args=["build_ext", "--build-lib", "."],
+    )

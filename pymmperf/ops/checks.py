@@ -1,0 +1,91 @@
+"""Argument checks that both back ends share."""
+
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+IntArray: TypeAlias = npt.NDArray[np.int64]
+Integers: TypeAlias = Sequence[int] | npt.NDArray[np.integer] | Tensor
+
+INT64_MAX = 2**63 - 1
+
+
+def check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.layout is not torch.strided or value.is_quantized or value.is_nested:
+        kind = "a nested tensor" if value.is_nested else f"{value.layout} {value.dtype}"
+        raise TypeError(f"{name} must be a dense, unquantised tensor, got {kind}")
+
+
+def as_int(name: str, value: Any, minimum: int = -INT64_MAX - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be an integer, got {value!r}")
+        try:
+            value = operator.index(value)
+        except TypeError:
+            raise TypeError(f"{name} must be an integer, got {value!r}") from None
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    if value > INT64_MAX:
+        raise ValueError(f"{name} must fit int64, got {value}")
+    return value
+
+
+def as_float(name: str, value: Any) -> float:
+    if not isinstance(value, (int, float, numbers.Real)):
+        raise TypeError(f"{name} must be a real number, got {value!r}")
+    if not -float("inf") < value < float("inf"):
+        raise ValueError(f"{name} must be finite, got {value}")
+    return float(value)
+
+
+def wrap_dim(dim: Any, dims: int) -> int:
+    dim = as_int("dim", dim)
+    if not -dims <= dim < dims:
+        raise IndexError(f"dim {dim} is out of range for {dims} dimensions")
+    return dim % dims
+
+
+def as_int_array(name: str, values: Any, dims: int = 1) -> IntArray:
+    """`values` as a contiguous int64 array on the host. It may share their memory: do not write to it."""
+    if isinstance(values, Tensor):
+        if values.is_floating_point() and values.numel() > 0:
+            raise TypeError(f"{name} must hold integers, got {values.dtype}")
+        array = (values if values.numel() > 0 else values.long()).numpy(force=True)
+    else:
+        try:
+            array = np.asarray(values)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise TypeError(f"{name} must be a sequence of integers: {error}") from None
+    if array.ndim != dims:
+        found = repr(values) if array.ndim == 0 else f"shape {list(array.shape)}"
+        raise ValueError(f"{name} must be {dims}-dimensional, got {found}")
+    if array.dtype.kind != "i" and (array.dtype.kind != "u" or array.dtype.itemsize == 8):
+        # NumPy turns large integers into floats or objects, so look at the values as they were given.
+        given = np.asarray(values, dtype=object) if isinstance(values, (list, tuple)) else array.astype(object)
+        exact = [as_int(f"{name}[{index}]", value) for index, value in enumerate(given.flat)]
+        array = np.array(exact, dtype=np.int64).reshape(array.shape)
+    return np.ascontiguousarray(array, dtype=np.int64)
+
+
+def first_true(mask: npt.NDArray[np.bool_]) -> int | None:
+    return int(mask.argmax()) if mask.any() else None
+
+
+def checked_total(name: str, values: IntArray) -> int:
+    """The sum of values that must not be negative."""
+    if (index := first_true(values < 0)) is not None:
+        raise ValueError(f"{name}[{index}] must not be negative, got {values[index]}")
+    cannot_overflow = int(values.max(initial=0)) * len(values) <= INT64_MAX
+    total = int(values.sum()) if cannot_overflow else sum(values.tolist())
+    if total > INT64_MAX:
+        raise ValueError(f"the sum of {name} overflows int64")
+    return total

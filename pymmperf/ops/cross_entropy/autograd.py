@@ -1,0 +1,109 @@
+"""The loss as one opaque operator, and its two schedules for gradients.
+
+A scalar loss makes its gradients during the forward pass (three matrix products), and backward only scales them
+and hands them over. Per-token losses, fp16 (whose loss scale arrives only in backward) and a second backward
+pass run the chunk loop again (four products).
+"""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from pymmperf.ops.cross_entropy.chunks import Settings, run_chunks
+from pymmperf.ops.cross_entropy.head import accumulation_dtype
+from pymmperf.ops.operators import define_operator
+
+
+def _implementation(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    token_weights: Tensor | None,
+    upstream: Tensor | None,
+    wanted: Sequence[bool],
+    *settings: Any,
+) -> tuple[Tensor, ...]:
+    """The loss, and the gradients of hidden, weight and bias. An operator cannot return None, so those that are
+    not `wanted` are empty."""
+    loss, gradients = run_chunks(hidden, weight, bias, labels, token_weights, upstream, wanted, Settings(*settings))
+    return loss, *[hidden.new_empty(0) if gradient is None else gradient for gradient in gradients]
+
+
+def _fake(*inputs: Any) -> tuple[Tensor, ...]:
+    hidden, weight, bias, labels, _, _, wanted, *rest = inputs
+    settings = Settings(*rest)
+    loss = hidden.new_empty(
+        labels.shape if settings.reduction == "none" else (), dtype=accumulation_dtype(hidden.dtype)
+    )
+    operands = zip((hidden, weight, bias), wanted, strict=True)
+    return loss, *[tensor.new_empty(tensor.shape) if want else hidden.new_empty(0) for tensor, want in operands]
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:5])
+    ctx.made, ctx.settings = inputs[6], inputs[7:]
+    ctx.gradients = output[1:]
+    ctx.mark_non_differentiable(*ctx.gradients)
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, upstream: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    no_gradients = [None] * (4 + len(ctx.settings))
+    if upstream is None:
+        return None, None, None, *no_gradients
+    needed = list(ctx.needs_input_grad[:3])
+    inputs = ctx.saved_tensors
+    # Dropping our reference lets autograd adopt each buffer as `.grad` instead of copying it.
+    gradients, ctx.gradients = ctx.gradients, None
+    with torch.no_grad():
+        if gradients is None or any(need and not made for need, made in zip(needed, ctx.made, strict=True)):
+            gradients = _operator(*inputs, upstream, needed, *ctx.settings)[1:]
+        elif type(upstream) is not Tensor:  # Being traced: the compiler decides which buffers to reuse.
+            gradients = [gradient * upstream for gradient in gradients]
+        elif not upstream.is_cpu or upstream.item() != 1:
+            gradients = [gradient.mul_(upstream) for gradient in gradients]
+    if torch.is_grad_enabled():
+        gradients = [_FirstDerivativeOnly.apply(gradient, upstream, *inputs[:3]) for gradient in gradients]
+    return *[gradient if need else None for gradient, need in zip(gradients, needed, strict=True)], *no_gradients
+
+
+class _FirstDerivativeOnly(torch.autograd.Function):
+    """`once_differentiable` raises only if the upstream gradient requires one; otherwise a gradient penalty would
+    silently become a constant."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *depends_on: Tensor | None) -> Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> NoReturn:
+        raise RuntimeError("linear_cross_entropy does not support double backward")
+
+
+_operator = define_operator(
+    "linear_cross_entropy(Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, Tensor? token_weights, "
+    "Tensor? upstream, bool[] wanted, str reduction, int ignore_index, float label_smoothing, float z_loss, "
+    "float softcap, int workspace_bytes, ScalarType operand_dtype, str backend) -> (Tensor, Tensor, Tensor, Tensor)",
+    _implementation,
+    _fake,
+    _backward,
+    _setup_context,
+)
+
+
+def differentiable_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    token_weights: Tensor | None,
+    settings: Settings,
+) -> Tensor:
+    operands = (hidden, weight, bias)
+    dtypes = [settings.operand_dtype, *[tensor.dtype for tensor in operands if tensor is not None]]
+    in_forward = torch.is_grad_enabled() and settings.reduction != "none" and torch.float16 not in dtypes
+    wanted = [in_forward and tensor is not None and tensor.requires_grad for tensor in operands]
+    return _operator(hidden, weight, bias, labels, token_weights, None, wanted, *settings)[0]

@@ -1,0 +1,118 @@
+"""The three matrix products of the LM head, for one chunk of tokens at a time."""
+
+from collections.abc import Iterator
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from pymmperf.ops.cross_entropy.kernels import Kernels
+
+# A converted tile of the weight should still be in the CPU's cache when its product reads it.
+_CPU_TILE_ELEMENTS = 1 << 20
+# The converted tile, its rounded copy, its product, and that product widened.
+_BYTES_PER_TILE_ELEMENT = 12
+
+
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+@cache
+def _cpu_multiplies(dtype: torch.dtype) -> bool:
+    capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    names = ("amx_bf16", "avx512_bf16") if dtype == torch.bfloat16 else ("amx_fp16",)
+    return any(capabilities.get(name) for name in names)
+
+
+def product_dtype(operand_dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """16-bit operands are widened on a CPU that has no instructions for them: emulation is several times slower."""
+    if operand_dtype.itemsize == 2 and device.type == "cpu" and not _cpu_multiplies(operand_dtype):
+        return torch.float32
+    return operand_dtype
+
+
+def _accumulate_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right, beta=0 if overwrite else 1)
+        return
+    product = torch.mm(left, right, out=left.new_empty(total.shape))  # out= keeps autocast away.
+    if overwrite:
+        total.copy_(product)
+    else:
+        total.add_(product)
+
+
+class Head:
+    """Multiplies by the weight, and sums the gradients of weight and bias over the chunks in at least fp32.
+
+    A weight that the products cannot read as it is gets converted a tile of the vocabulary at a time, never whole.
+    """
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, operand_dtype: torch.dtype, kernels: Kernels, tile_bytes: int
+    ) -> None:
+        self._weight, self._operand_dtype, self._kernels = weight, operand_dtype, kernels
+        self.dtype = product_dtype(operand_dtype, weight.device)
+        self._sum_dtype = accumulation_dtype(operand_dtype)
+        self._bias = None if bias is None else self.as_operand(bias)
+        self._converts = not (weight.dtype == operand_dtype == self.dtype and weight.is_contiguous())
+        self._weight_sum: Tensor | None = None
+        self.weight_gradient: Tensor | None = None
+        self.bias_gradient: Tensor | None = None
+
+        vocabulary, width = weight.shape
+        self._tile_rows, self.tile_bytes = vocabulary, 0
+        if self._converts or self.dtype != self._sum_dtype:
+            elements = tile_bytes // _BYTES_PER_TILE_ELEMENT
+            elements = min(elements, _CPU_TILE_ELEMENTS) if weight.is_cpu else elements
+            rows = max(1, elements // max(width, 1))
+            self._tile_rows = min(vocabulary, rows - rows % 64 or rows)  # Products prefer aligned sizes.
+            self.tile_bytes = self._tile_rows * width * _BYTES_PER_TILE_ELEMENT
+        if self._converts:
+            self._tile = kernels.empty((self._tile_rows, width), self.dtype)
+
+    def as_operand(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._operand_dtype).to(self.dtype)
+
+    def _spans(self) -> Iterator[slice]:
+        return (slice(start, start + self._tile_rows) for start in range(0, len(self._weight), self._tile_rows))
+
+    def _weight_tiles(self) -> Iterator[tuple[slice, Tensor]]:
+        if not self._converts:
+            yield slice(0, None), self._weight
+            return
+        for span in self._spans():
+            tile = self._weight[span]
+            yield span, self._tile[: len(tile)].copy_(tile.to(self._operand_dtype))
+
+    def write_logits(self, hidden: Tensor, logits: Tensor) -> None:
+        for span, tile in self._weight_tiles():
+            if self._bias is None:
+                torch.mm(hidden, tile.T, out=logits[:, span])
+            else:
+                torch.addmm(self._bias[span], hidden, tile.T, out=logits[:, span])
+
+    def hidden_gradient(self, logit_gradient: Tensor) -> Tensor:
+        total = logit_gradient.new_empty((len(logit_gradient), self._weight.shape[1]), dtype=self._sum_dtype)
+        for span, tile in self._weight_tiles():
+            _accumulate_product(total, logit_gradient[:, span], tile, overwrite=span.start == 0)
+        return total
+
+    def add_weight_gradient(self, logit_gradient: Tensor, hidden: Tensor, is_last: bool) -> None:
+        """After the last chunk, `weight_gradient` holds the sum, rounded once to the weight's dtype."""
+        weight, is_first = self._weight, self._weight_sum is None
+        if self._weight_sum is None:
+            # A single chunk has nothing to accumulate.
+            self._weight_sum = self._kernels.empty(weight.shape, weight.dtype if is_last else self._sum_dtype)
+        total = self._weight_sum
+        for span in [slice(None)] if total.dtype == self.dtype else self._spans():
+            _accumulate_product(total[span], logit_gradient[:, span].T, hidden, overwrite=is_first)
+        if is_last:
+            is_final = total.dtype == weight.dtype
+            self.weight_gradient = total if is_final else self._kernels.empty(weight.shape, weight.dtype).copy_(total)
+
+    def add_bias_gradient(self, logit_gradient: Tensor) -> None:
+        if self.bias_gradient is None:
+            self.bias_gradient = logit_gradient.new_zeros(len(self._weight), dtype=self._sum_dtype)
+        self.bias_gradient += logit_gradient.sum(0)

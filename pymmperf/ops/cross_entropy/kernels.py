@@ -1,0 +1,86 @@
+"""The softmax cross-entropy kernel pair of each back end. csrc/ops/schemas.cpp defines what the two compute."""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from pymmperf.backend.flag import native_module
+
+# Smaller probabilities count as 0. They would become denormal numbers, on which CPUs multiply many times slower.
+_LOG_SMALLEST_PROBABILITY = {torch.float32: -80 * math.log(2), torch.float64: -900 * math.log(2)}
+
+
+class Kernels(Protocol):
+    def scratch_bytes_per_logit(self, dtype: torch.dtype) -> int: ...
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
+
+    def statistics(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """[rows, 4]. Afterwards `logits` is only good for passing to `gradient_`."""
+
+    def gradient_(self, logits: Tensor, labels: Tensor, factors: Tensor) -> None: ...
+
+
+def choose_kernels(backend: str, device: torch.device, softcap: float) -> Kernels:
+    return FallbackKernels(device, softcap) if native_module(backend, device.type) is None else NativeKernels(softcap)
+
+
+class NativeKernels:
+    def __init__(self, softcap: float) -> None:
+        self._softcap = softcap
+
+    def scratch_bytes_per_logit(self, dtype: torch.dtype) -> int:
+        return 0
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.ops.pymmperf_native.empty_in_huge_pages(shape, dtype)
+
+    def statistics(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return torch.ops.pymmperf_native.softmax_statistics(logits, labels, self._softcap)
+
+    def gradient_(self, logits: Tensor, labels: Tensor, factors: Tensor) -> None:
+        torch.ops.pymmperf_native.softmax_gradient_(logits, labels, factors, self._softcap)
+
+
+class FallbackKernels:
+    """Plain torch on any device. It works in place, and keeps the exponentials for the gradient."""
+
+    def __init__(self, device: torch.device, softcap: float) -> None:
+        self._device, self._softcap = device, softcap
+        self._scratch: dict[str, Tensor] = {}
+
+    def scratch_bytes_per_logit(self, dtype: torch.dtype) -> int:
+        widened = 4 if dtype.itemsize < 4 else 0
+        return widened + (max(dtype.itemsize, 4) if self._softcap else 0)
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self._device)
+
+    def _scratch_rows(self, name: str, like: Tensor, dtype: torch.dtype) -> Tensor:
+        if name not in self._scratch:  # The first chunk is the largest.
+            self._scratch[name] = self.empty(like.shape, dtype)
+        return self._scratch[name][: len(like)]
+
+    def statistics(self, logits: Tensor, labels: Tensor) -> Tensor:
+        z = logits if logits.element_size() >= 4 else self._scratch_rows("wide", logits, torch.float32).copy_(logits)
+        if self._softcap:
+            z.div_(self._softcap).tanh_()
+            self._slopes = self._scratch_rows("slopes", z, z.dtype)
+            torch.addcmul(z.new_ones(()), z, z, value=-1, out=self._slopes)
+            z.mul_(self._softcap)
+        self._largest = z.amax(1, keepdim=True)
+        of_label, total = z.gather(1, labels[:, None]), z.sum(1, keepdim=True)
+        self._exps = torch.threshold_(z.sub_(self._largest), _LOG_SMALLEST_PROBABILITY[z.dtype], -math.inf).exp_()
+        return torch.cat([self._largest, self._exps.sum(1, keepdim=True), of_label, total], dim=1)
+
+    def gradient_(self, logits: Tensor, labels: Tensor, factors: Tensor) -> None:
+        shift, scale, uniform, hit = factors.split(1, dim=1)
+        gradient = torch.addcmul(-uniform, self._exps, scale * (self._largest - shift).exp(), out=self._exps)
+        gradient.scatter_add_(1, labels[:, None], -hit)
+        if self._softcap:
+            gradient.mul_(self._slopes)
+        if gradient is not logits and gradient.dtype != logits.dtype:
+            logits.copy_(gradient)

@@ -1,0 +1,87 @@
+"""The differentiable segment copy, which every op that moves rows ends in."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pymmperf.backend.flag import native_module
+from pymmperf.ops.operators import define_operator
+from pymmperf.ops.segments import fallback
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether `x` may have no data, so that work on it has to go through an operator."""
+    return torch.compiler.is_compiling() or type(x) not in (Tensor, torch.nn.Parameter)
+
+
+def _copy(
+    x: Tensor,
+    table: Tensor,
+    dim: int,
+    span: int,
+    row_shape: Sequence[int],
+    fill: float,
+    scale: float,
+    reverse: bool,
+    backend: str,
+) -> Tensor:
+    """Copy the rows of `x`, which are its `span` dimensions from `dim` on, into rows shaped `row_shape`.
+
+    `reverse` reads the table from target to source, adding where runs overlap: the gradient of the copy.
+    """
+    native = native_module(backend, "cpu" if x.is_cpu else x.device.type)
+    if span > 1:
+        x = x.flatten(dim, dim + span - 1)
+    if reverse:
+        reversed_table = (native or fallback).reverse_table(table.numpy())
+        if reversed_table is None:
+            return fallback.add_segments_back(x, table, dim, row_shape, scale)
+        table = torch.from_numpy(reversed_table)
+    kernel = fallback.copy_segments if native is None else torch.ops.pymmperf_native.copy_segments.default
+    return kernel(x, table, dim, row_shape, fill, scale)
+
+
+def _fake(x: Tensor, table: Tensor, dim: int, span: int, row_shape: Sequence[int], *_: Any) -> Tensor:
+    return x.new_empty(*x.shape[:dim], *row_shape, *x.shape[dim + span :])
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
+    x, table, dim, span, row_shape, _, scale, reverse, backend = inputs
+    # Not save_for_backward: offloading hooks would move the table, and checkpointing would recompute for it.
+    ctx.opposite = (table, dim, len(row_shape), list(x.shape[dim : dim + span]), 0, scale, not reverse, backend)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return copy_segments(gradient, *ctx.opposite), *[None] * 8
+
+
+_operator = define_operator(
+    "copy_segments(Tensor x, Tensor table, int dim, int span, SymInt[] row_shape, Scalar fill, float scale, "
+    "bool reverse, str backend) -> Tensor",
+    _copy,
+    _fake,
+    _backward,
+    _setup_context,
+)
+
+
+class _EagerCopy(torch.autograd.Function):
+    """The operator without its trips through the dispatcher, which cost more than a small copy."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _setup_context(ctx, inputs, None)
+        return _copy(*inputs)
+
+    backward = staticmethod(_backward)
+
+
+def copy_segments(x: Tensor, *arguments: Any) -> Tensor:
+    """`_copy` with autograd, by the cheapest way that suits `x`."""
+    if is_traced(x):
+        return _operator(x, *arguments)
+    if x.requires_grad:
+        return _EagerCopy.apply(x, *arguments)
+    return _copy(x, *arguments)

@@ -1,0 +1,52 @@
+"""Run tables from users' arguments, in eager and in traced code.
+
+A table is an int64 [runs, 3] CPU tensor of (source row, target row, length), in target order. Each builder also
+returns a size of the result, which depends on the values in `lengths`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pymmperf.backend.flag import native_module
+from pymmperf.ops.checks import as_int_array
+from pymmperf.ops.operators import define_operator
+from pymmperf.ops.segments import fallback
+
+
+def _table_builder(name: str, array_names: tuple[str, ...], scalars: str) -> Callable[..., tuple[Tensor, int]]:
+    """A function (traced, *arrays, *scalars, backend) over the planner `name` of either back end."""
+    array_count = len(array_names)
+
+    def build(*arguments: Any) -> tuple[Tensor, int]:
+        planner = getattr(native_module(arguments[-1]) or fallback, name)
+        table, size = planner(*map(as_int_array, array_names, arguments), *arguments[array_count:-1])
+        return torch.from_numpy(table), size
+
+    # The size travels as the shape of an empty tensor, which is how a graph carries a data-dependent size.
+    def implementation(*arguments: Any) -> tuple[Tensor, Tensor]:
+        table, size = build(*arguments)
+        return table, table.new_empty(size, 0)
+
+    def fake(first_array: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+        table = torch.empty(first_array.numel(), 3, dtype=torch.int64, device="cpu")
+        return table, table.new_empty(torch.library.get_ctx().new_dynamic_size(), 0)
+
+    tensors = ", ".join(f"Tensor {array}" for array in array_names)
+    operator = define_operator(f"{name}({tensors}, {scalars}, str backend) -> (Tensor, Tensor)", implementation, fake)
+
+    def builder(traced: bool, *arguments: Any) -> tuple[Tensor, int]:
+        if not traced:
+            return build(*arguments)
+        arrays = [torch.as_tensor(array, device="cpu") for array in arguments[:array_count]]
+        table, sized = operator(*arrays, *arguments[array_count:])
+        return table, sized.shape[0]
+
+    return builder
+
+
+take = _table_builder("take_table", ("starts", "lengths"), "SymInt rows")
+pad = _table_builder("pad_table", ("lengths",), "SymInt rows, SymInt? length, bool left")
+unpad = _table_builder("unpad_table", ("lengths",), "SymInt items, SymInt length, bool left")
