@@ -105,7 +105,7 @@ Transfers dist_sort(Ints counts) {
   const int64_t ranks = counts.size;
   require(ranks > 0, "counts must have an entry for each rank, got none");
   const int64_t total = checked_total("counts", counts), share = total / ranks;
-  Transfers result{IntVector(ranks * ranks), IntVector(ranks, share)};
+  Transfers result{{}, {}, {}, IntVector(ranks, share)};
 
   // Spare rows stay on ranks that have them, and then go to the emptiest.
   IntVector claimants(ranks);
@@ -122,7 +122,9 @@ Transfers dist_sort(Ints counts) {
     while (surplus[sender] > 0) {
       while (surplus[receiver] >= 0) --receiver;
       const int64_t rows = std::min(surplus[sender], -surplus[receiver]);
-      result.rows[sender * ranks + receiver] = rows;
+      result.senders.push_back(sender);
+      result.receivers.push_back(receiver);
+      result.rows.push_back(rows);
       surplus[sender] -= rows;
       surplus[receiver] += rows;
     }

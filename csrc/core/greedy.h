@@ -28,8 +28,8 @@ struct Buckets {
 Buckets deal_by_squares(Ints lengths, int64_t bucket_count, int64_t places);
 
 struct Transfers {
-  IntVector rows;     // [source][destination], flat.
-  IntVector targets;  // Rows on each rank afterwards.
+  IntVector senders, receivers, rows;  // An entry for each pair of ranks that exchanges rows.
+  IntVector targets;                   // Rows on each rank afterwards.
 };
 
 // Evens out row counts, moving as few rows as possible.

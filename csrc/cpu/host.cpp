@@ -21,14 +21,14 @@ const InstructionSet& choose_instruction_set() {
   return kBaseline;
 }
 
+std::string instruction_set_name() { return instruction_set().name; }
+
+}  // namespace
+
 const InstructionSet& instruction_set() {
   static const InstructionSet& chosen = choose_instruction_set();
   return chosen;
 }
-
-std::string instruction_set_name() { return instruction_set().name; }
-
-}  // namespace
 
 const RowLoops& row_loops(at::ScalarType dtype) {
   switch (dtype) {
@@ -49,7 +49,7 @@ at::Tensor empty_in_huge_pages(at::IntArrayRef shape, at::ScalarType dtype) {
   at::Tensor tensor = at::detail::empty_cpu(shape, dtype);
 #if defined(MADV_HUGEPAGE)
   constexpr uintptr_t kHugePage = uintptr_t{2} << 20;
-  if (tensor.nbytes() >= 2 * kHugePage) {
+  if (tensor.nbytes() >= 4 * kHugePage) {
     const auto start = reinterpret_cast<uintptr_t>(tensor.data_ptr());
     const uintptr_t first = (start + kHugePage - 1) & ~(kHugePage - 1);
     const uintptr_t last = (start + tensor.nbytes()) & ~(kHugePage - 1);

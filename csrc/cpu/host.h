@@ -7,6 +7,8 @@
 
 namespace pymmperf::cpu {
 
+const InstructionSet& instruction_set();
+
 // Throws for anything but fp32, fp64, bf16 and fp16.
 const RowLoops& row_loops(at::ScalarType dtype);
 

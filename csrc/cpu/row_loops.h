@@ -16,6 +16,8 @@ struct RowLoops {
 
 struct InstructionSet {
   const char* name;
+  // Faster than memcpy for data that comes from main memory.
+  void (*prefetching_copy)(const char* source, char* target, int64_t bytes);
   RowLoops loops[kFloatTypeCount];
 };
 

@@ -96,11 +96,55 @@ struct Multiply {
   PYMMPERF_INLINE typename T::Vector operator()(typename T::Vector x) const { return x * factor; }
 };
 
+// The hardware's own prefetcher stops at every 4 KiB page. Prefetching beyond an array is harmless.
+PYMMPERF_INLINE void prefetch_ahead(const void* from, const void* to) {
+  constexpr uintptr_t kDistance = 2048;
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + kDistance));
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(to) + kDistance));
+}
+
+void prefetching_copy(const char* from, char* to, int64_t bytes) {
+  constexpr int64_t kCacheLine = 64;
+  const int64_t to_alignment = -reinterpret_cast<uintptr_t>(to) % kCacheLine;
+  int64_t i = to_alignment < bytes ? to_alignment : bytes;
+  __builtin_memcpy(to, from, i);
+  for (; i + kCacheLine <= bytes; i += kCacheLine) {
+    prefetch_ahead(from + i, to + i);
+    for (int64_t part = i; part < i + kCacheLine; part += sizeof(Bits32)) {
+      Bits32 bits;
+      __builtin_memcpy(&bits, from + part, sizeof(bits));
+      __builtin_memcpy(to + part, &bits, sizeof(bits));
+    }
+  }
+  __builtin_memcpy(to + i, from + i, bytes - i);
+}
+
+// Two numbers to a lane, which needs no shuffles. Returns how many it has done. NaN needs no care here: its
+// low bits are 0, so rounding leaves it alone.
+PYMMPERF_INLINE int64_t scale_bfloat16_pairs(const uint16_t* from, uint16_t* to, int64_t count,
+                                             float factor) {
+  constexpr int64_t kStep = 2 * BFloat16::kLanes;
+  int64_t i = 0;
+  for (; i + kStep <= count; i += kStep) {
+    prefetch_ahead(from + i, to + i);
+    Bits32 pairs;
+    __builtin_memcpy(&pairs, from + i, sizeof(pairs));
+    const Bits32 low = BFloat16::round((Floats)(pairs << 16) * factor);
+    const Bits32 high = BFloat16::round((Floats)(pairs & 0xffff0000) * factor);
+    pairs = (low >> 16) | (high & 0xffff0000);
+    __builtin_memcpy(to + i, &pairs, sizeof(pairs));
+  }
+  return i;
+}
+
 template <class T, class Function>
 PYMMPERF_INLINE void transform(const typename T::Stored* from, typename T::Stored* to, int64_t count,
                                const Function function) {
   int64_t i = 0;
-  for (; i + T::kLanes <= count; i += T::kLanes) store<T>(function(load<T>(from + i)), to + i);
+  for (; i + T::kLanes <= count; i += T::kLanes) {
+    prefetch_ahead(from + i, to + i);
+    store<T>(function(load<T>(from + i)), to + i);
+  }
   if (i < count) store<T>(function(load<T>(from + i, count - i)), to + i, count - i);
 }
 
@@ -137,8 +181,11 @@ struct Loops {
   }
 
   static void scale(const void* source, void* target, int64_t count, double factor) {
-    transform<T>(static_cast<const Stored*>(source), static_cast<Stored*>(target), count,
-                 Multiply<T>{Scalar(factor)});
+    const auto* from = static_cast<const Stored*>(source);
+    auto* to = static_cast<Stored*>(target);
+    int64_t done = 0;
+    if constexpr (__is_same(T, BFloat16)) done = scale_bfloat16_pairs(from, to, count, float(factor));
+    transform<T>(from + done, to + done, count - done, Multiply<T>{Scalar(factor)});
   }
 
   static constexpr RowLoops kTable{statistics, gradient, scale};
@@ -147,6 +194,7 @@ struct Loops {
 // Constant, so that loading the library runs no code of an instruction set that the CPU may lack.
 constexpr InstructionSet instruction_set_named(const char* name) {
   return {name,
+          prefetching_copy,
           {Loops<Float32>::kTable, Loops<Float64>::kTable, Loops<BFloat16>::kTable, Loops<Float16>::kTable}};
 }
 

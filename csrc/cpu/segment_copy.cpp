@@ -6,6 +6,8 @@
 namespace pymmperf::cpu {
 namespace {
 
+constexpr int64_t kLongLineBytes = 4096;
+
 template <int64_t kBytes>
 void gather_as(const char* from, int64_t step, char* to, int64_t count) {
   for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * kBytes, from + i * step * kBytes, kBytes);
@@ -96,6 +98,8 @@ void SegmentCopy::copy_line(const char* from, char* to, int64_t count) const {
     if (scale_loop) scale_loop(to, to, count * parts_per_element, scale);
   } else if (scale_loop) {
     scale_loop(from, to, count * parts_per_element, scale);
+  } else if (long_copy && count * element_bytes >= kLongLineBytes) {
+    long_copy(from, to, count * element_bytes);
   } else {
     std::memcpy(to, from, count * element_bytes);
   }

@@ -40,8 +40,9 @@ struct SegmentCopy {
   int64_t target_rows;
   const Run* runs;
   int64_t run_count;
-  const char* fill;                      // kFillBytes of repeated fill elements, or null for zeros.
-  decltype(RowLoops::scale) scale_loop;  // Null for a plain copy.
+  const char* fill;  // kFillBytes of repeated fill elements, or null for zeros.
+  decltype(InstructionSet::prefetching_copy) long_copy;  // For long lines, or null.
+  decltype(RowLoops::scale) scale_loop;                  // Null for a plain copy.
   double scale;
   int64_t parts_per_element;  // 2 for complex numbers.
 

@@ -64,10 +64,10 @@ struct BFloat16 : SinglePrecision {
   using Stored = uint16_t;
   using Packed = Bits16;
   static PYMMPERF_INLINE Floats widen(Bits16 x) { return (Floats)(extend(x) << 16); }
+  // To the nearest even, in the high half of each lane.
+  static PYMMPERF_INLINE Bits32 round(Floats x) { return (Bits32)x + 0x7fff + (((Bits32)x >> 16) & 1); }
   static PYMMPERF_INLINE Bits16 narrow(Floats x) {
-    const Bits32 bits = (Bits32)x;
-    const Bits32 nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-    return truncate(x == x ? nearest_even : Bits32{} + 0x7fc0);
+    return truncate(x == x ? round(x) >> 16 : Bits32{} + 0x7fc0);
   }
 };
 

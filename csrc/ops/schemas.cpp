@@ -7,6 +7,10 @@ TORCH_LIBRARY(pymmperf_native, m) {
   m.def(
       "copy_segments(Tensor source, Tensor table, int dim, int[] row_shape, Scalar fill, float scale) -> "
       "Tensor");
+  // The same into a contiguous `target` that is shaped like `source` but for `dim`, and apart from it.
+  m.def(
+      "copy_segments_into(Tensor source, Tensor table, int dim, Tensor(a!) target, Scalar fill, float scale) "
+      "-> ()");
 
   // Both softmax kernels first replace each logit z by softcap * tanh(z / softcap), unless softcap is 0, and
   // compute in fp32 (fp64 for fp64). A label outside [0, columns) belongs to another vocabulary shard.

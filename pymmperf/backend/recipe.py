@@ -4,6 +4,7 @@ setup.py and the first-use build both run this file by path, so it imports nothi
 imports torch only inside functions.
 """
 
+import copy
 import hashlib
 import json
 import os
@@ -59,11 +60,24 @@ def extension(root: Path) -> Any:
     return CppExtension(MODULE, sources, extra_compile_args=list(_COMPILE_FLAGS), extra_link_args=list(_OPENMP))
 
 
+def _join_torch_sources(sources: list[str], folder: Path) -> list[str]:
+    """Parsing torch's headers is most of the build, so the files that need them are compiled as one."""
+    with_torch = [source for source in sources if "#include <torch/" in Path(source).read_text()]
+    joined = folder / "torch_sources.cpp"
+    joined.write_text("".join(f'#include "{Path(source).resolve()}"\n' for source in with_torch))
+    return [str(joined), *(source for source in sources if source not in with_torch)]
+
+
 def build_command() -> type:
     """torch's build_ext command, extended to write a stamp beside the library."""
     from torch.utils.cpp_extension import BuildExtension
 
     class StampedBuild(BuildExtension):
+        def build_extension(self, listed: Any) -> None:
+            joined = copy.copy(listed)
+            joined.sources = _join_torch_sources(listed.sources, Path(self.build_temp))
+            super().build_extension(joined)
+
         def run(self) -> None:
             # torch looks for ninja on PATH, which misses a virtual environment that is not activated.
             os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])

@@ -1,5 +1,6 @@
 """Argument checks that both back ends share."""
 
+import math
 import numbers
 import operator
 from collections.abc import Sequence
@@ -25,7 +26,7 @@ def check_tensor(name: str, value: object) -> None:
 
 
 def as_int(name: str, value: Any, minimum: int = -INT64_MAX - 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+    if type(value) is not int and not isinstance(value, torch.SymInt):
         if isinstance(value, bool) or not hasattr(value, "__index__"):
             raise TypeError(f"{name} must be an integer, got {value!r}")
         try:
@@ -42,13 +43,14 @@ def as_int(name: str, value: Any, minimum: int = -INT64_MAX - 1) -> int:
 def as_float(name: str, value: Any) -> float:
     if not isinstance(value, (int, float, numbers.Real)):
         raise TypeError(f"{name} must be a real number, got {value!r}")
-    if not -float("inf") < value < float("inf"):
+    if not -math.inf < value < math.inf:
         raise ValueError(f"{name} must be finite, got {value}")
     return float(value)
 
 
 def wrap_dim(dim: Any, dims: int) -> int:
-    dim = as_int("dim", dim)
+    if type(dim) is not int:
+        dim = as_int("dim", dim)
     if not -dims <= dim < dims:
         raise IndexError(f"dim {dim} is out of range for {dims} dimensions")
     return dim % dims

@@ -5,12 +5,11 @@ Both functions are one pass over the data with the scale fused, and neither comm
 
 from functools import lru_cache
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from pymmperf.backend.flag import requested_backend
-from pymmperf.ops.checks import IntArray, as_float, as_int, check_tensor, wrap_dim
+from pymmperf.ops.checks import as_float, as_int, check_tensor, wrap_dim
 from pymmperf.ops.segments.copy import copy_segments, is_traced
 
 _SCALABLE = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64, torch.complex128)
@@ -36,9 +35,11 @@ def _unit_table(rank: int | None, world_size: int) -> list[list[int]]:
     return [[source, target, 1] for target, source in enumerate(sources)]
 
 
-@lru_cache(maxsize=256)
-def _table(rank: int | None, world_size: int, block: int) -> IntArray:
-    return np.array(_unit_table(rank, world_size) if block else [[0, 0, 0]], dtype=np.int64) * block
+def _table(rank: int | None, world_size: int, block: int) -> Tensor:
+    return torch.tensor(_unit_table(rank, world_size), device="cpu") * block
+
+
+_cached_table = lru_cache(maxsize=256)(_table)
 
 
 def _reorder(x: Tensor, rank: int | None, world_size: int, dim: int, scale: float) -> Tensor:
@@ -52,9 +53,6 @@ def _reorder(x: Tensor, rank: int | None, world_size: int, dim: int, scale: floa
             f"x has length {length} along dim {dim}, which is not a multiple of 2 * world_size = {2 * world_size}"
         )
     block = length // (2 * world_size)
-    if is_traced(x):
-        table = torch.tensor(_unit_table(rank, world_size), device="cpu") * block
-    else:
-        table = torch.from_numpy(_table(rank, world_size, block))
+    table = (_table if is_traced(x) else _cached_table)(rank, world_size, block)
     rows = length if rank is None else 2 * block
     return copy_segments(x, table, dim, 1, [rows], 0, scale, False, requested_backend())

@@ -39,7 +39,8 @@ def deal_by_squares(lengths: IntArray, bucket_count: int, places: int) -> tuple[
     return order[np.argsort(dealt, kind="stable")], np.bincount(dealt, minlength=bucket_count)
 
 
-def dist_sort(counts: IntArray) -> tuple[IntArray, IntArray]:
+def dist_sort(counts: IntArray) -> tuple[IntArray, ...]:
+    """The sender, receiver and rows of each transfer, and each rank's rows afterwards."""
     ranks = len(counts)
     if ranks == 0:
         raise ValueError("counts must have an entry for each rank, got none")
@@ -48,14 +49,15 @@ def dist_sort(counts: IntArray) -> tuple[IntArray, IntArray]:
     # Spare rows stay on ranks that have them, and then go to the emptiest.
     targets[np.argsort(np.where(counts > share, -1, counts), kind="stable")[:spare]] += 1
 
-    transfers = np.zeros((ranks, ranks), dtype=np.int64)
+    transfers = []
     surplus = (counts - targets).tolist()
     receiver = ranks - 1
     for sender in reversed(range(ranks)):
         while surplus[sender] > 0:
             while surplus[receiver] >= 0:
                 receiver -= 1
-            transfers[sender, receiver] = rows = min(surplus[sender], -surplus[receiver])
+            rows = min(surplus[sender], -surplus[receiver])
+            transfers.append((sender, receiver, rows))
             surplus[sender] -= rows
             surplus[receiver] += rows
-    return transfers, targets
+    return *np.array(transfers, dtype=np.int64).reshape(-1, 3).T, targets

@@ -72,5 +72,7 @@ def dist_sort(counts: Integers) -> tuple[IntArray, list[int]]:
     array = as_int_array("counts", counts)
     if len(array) > _MAX_DIST_SORT_RANKS:
         raise ValueError(f"counts must have at most {_MAX_DIST_SORT_RANKS} entries, got {len(array)}")
-    transfers, targets = (native_module(requested_backend()) or fallback_greedy).dist_sort(array)
+    senders, receivers, rows, targets = (native_module(requested_backend()) or fallback_greedy).dist_sort(array)
+    transfers = np.zeros((len(array), len(array)), dtype=np.int64)
+    transfers[senders, receivers] = rows
     return transfers, targets.tolist()

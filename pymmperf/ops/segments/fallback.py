@@ -51,11 +51,12 @@ def unpad_table(lengths: IntArray, items: int, length: int, left: bool) -> tuple
     return np.stack([_padded_starts(lengths, length, left), _offsets(lengths), lengths], axis=1), total
 
 
-def reverse_table(table: IntArray) -> IntArray | None:
+def reverse_table(table: Tensor) -> Tensor | None:
     """The table of the opposite copy, or None if runs overlap in the source, so that no copy can undo them."""
-    sources, targets, lengths = table[table[:, 2] > 0].T
+    runs = table.numpy()
+    sources, targets, lengths = runs[runs[:, 2] > 0].T
     runs = np.stack([targets, sources, lengths], axis=1)[np.argsort(sources)]
-    return None if (runs[:-1, 1] + runs[:-1, 2] > runs[1:, 1]).any() else runs
+    return None if (runs[:-1, 1] + runs[:-1, 2] > runs[1:, 1]).any() else torch.from_numpy(runs)
 
 
 def _row_index(starts: IntArray, lengths: IntArray, device: torch.device) -> Tensor:

@@ -21,8 +21,13 @@ def _table_builder(name: str, array_names: tuple[str, ...], scalars: str) -> Cal
     array_count = len(array_names)
 
     def build(*arguments: Any) -> tuple[Tensor, int]:
-        planner = getattr(native_module(arguments[-1]) or fallback, name)
-        table, size = planner(*map(as_int_array, array_names, arguments), *arguments[array_count:-1])
+        native = native_module(arguments[-1])
+        if native is not None and (result := getattr(native, name)(*arguments[:-1])) is not None:
+            return result
+        arrays, rest = map(as_int_array, array_names, arguments), arguments[array_count:-1]
+        if native is not None:
+            return getattr(native, name)(*[array.tolist() for array in arrays], *rest)
+        table, size = getattr(fallback, name)(*arrays, *rest)
         return torch.from_numpy(table), size
 
     # The size travels as the shape of an empty tensor, which is how a graph carries a data-dependent size.
