@@ -6,8 +6,9 @@
 namespace pymmperf::cpu {
 namespace {
 
-// A block is read from memory once, and stays in the L1 cache for its second pass.
-constexpr int64_t kBlockVectors = 8192 / PYMMPERF_VECTOR_BYTES;
+// A block is read from memory once, and stays in the L1 cache for its second pass. Its length also bounds
+// the rounding error of the sums, which continue in double precision between blocks.
+constexpr int64_t kBlockVectors = 128;
 
 template <class T, bool kCapped>
 struct SoftCap {

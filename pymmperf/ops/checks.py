@@ -40,9 +40,13 @@ def as_int(name: str, value: Any, minimum: int = -INT64_MAX - 1) -> int:
     return value
 
 
-def as_float(name: str, value: Any) -> float:
-    if not isinstance(value, (int, float, numbers.Real)):
+def check_real(name: str, value: object) -> None:
+    if not isinstance(value, (int, float, numbers.Real)):  # The abstract class alone is slow to test.
         raise TypeError(f"{name} must be a real number, got {value!r}")
+
+
+def as_float(name: str, value: Any) -> float:
+    check_real(name, value)
     if not -math.inf < value < math.inf:
         raise ValueError(f"{name} must be finite, got {value}")
     return float(value)
@@ -67,9 +71,10 @@ def as_int_array(name: str, values: Any, dims: int = 1) -> IntArray:
             array = np.asarray(values)
         except (ValueError, TypeError, RuntimeError) as error:
             raise TypeError(f"{name} must be a sequence of integers: {error}") from None
+    if array.ndim == 0:
+        raise TypeError(f"{name} must be a sequence of integers, got {values!r}")
     if array.ndim != dims:
-        found = repr(values) if array.ndim == 0 else f"shape {list(array.shape)}"
-        raise ValueError(f"{name} must be {dims}-dimensional, got {found}")
+        raise ValueError(f"{name} must be {dims}-dimensional, got shape {list(array.shape)}")
     if array.dtype.kind != "i" and (array.dtype.kind != "u" or array.dtype.itemsize == 8):
         # NumPy turns large integers into floats or objects, so look at the values as they were given.
         given = np.asarray(values, dtype=object) if isinstance(values, (list, tuple)) else array.astype(object)

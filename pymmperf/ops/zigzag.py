@@ -16,7 +16,7 @@ _SCALABLE = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.
 
 
 def zigzag_shard(x: Tensor, *, rank: int, world_size: int, dim: int = 0, scale: float = 1) -> Tensor:
-    """Of `2 * world_size` equal blocks of `x` along `dim`: blocks `rank` and `2 * world_size - 1 - rank`, times `scale`."""
+    """Cut `x` into `2 * world_size` blocks along `dim`; join block `rank` and its mirror image, times `scale`."""
     rank, world_size = as_int("rank", rank), as_int("world_size", world_size, minimum=1)
     if not 0 <= rank < world_size:
         raise ValueError(f"rank must be in [0, {world_size}), got {rank}")

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from pymmperf.ops.cross_entropy.chunks import Settings, run_chunks
 from pymmperf.ops.cross_entropy.head import accumulation_dtype
-from pymmperf.ops.operators import define_operator
 
 
 def _implementation(
@@ -83,15 +82,19 @@ class _FirstDerivativeOnly(torch.autograd.Function):
         raise RuntimeError("linear_cross_entropy does not support double backward")
 
 
-_operator = define_operator(
-    "linear_cross_entropy(Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, Tensor? token_weights, "
+# Not custom_op, whose first eager call imports the whole compiler and takes seconds.
+_NAME = "pymmperf::linear_cross_entropy"
+torch.library.define(
+    _NAME,
+    "(Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, Tensor? token_weights, "
     "Tensor? upstream, bool[] wanted, str reduction, int ignore_index, float label_smoothing, float z_loss, "
     "float softcap, int workspace_bytes, ScalarType operand_dtype, str backend) -> (Tensor, Tensor, Tensor, Tensor)",
-    _implementation,
-    _fake,
-    _backward,
-    _setup_context,
+    tags=(torch.Tag.pt2_compliant_tag,),
 )
+torch.library.impl(_NAME, "default", _implementation)
+torch.library.register_fake(_NAME, _fake)
+torch.library.register_autograd(_NAME, _backward, setup_context=_setup_context)
+_operator = torch.ops.pymmperf.linear_cross_entropy.default
 
 
 def differentiable_loss(

@@ -6,13 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pymmperf.backend.flag import native_module
 from pymmperf.ops.cross_entropy.head import Head, accumulation_dtype
-from pymmperf.ops.cross_entropy.kernels import Kernels, choose_kernels
+from pymmperf.ops.cross_entropy.kernels import FallbackKernels, Kernels, NativeKernels
+from pymmperf.ops.cross_entropy.workspace import Workspace
 
 # Indices, labels, weights and losses, with their temporaries.
 _BOOKKEEPING_BYTES_PER_TOKEN = 48
-# The gathered hidden state, its conversions, and its gradient.
-_COPIES_PER_HIDDEN_ROW = 4
+# The gathered hidden state and its gradient, each in up to three dtypes.
+_COPIES_PER_HIDDEN_ROW = 5
 
 
 class Settings(NamedTuple):
@@ -38,24 +40,24 @@ def run_chunks(
 ) -> tuple[Tensor, list[Tensor | None]]:
     """The loss, and the `wanted` gradients of hidden, weight and bias for the loss's gradient `upstream` (or 1)."""
     dtype, vocabulary = accumulation_dtype(settings.operand_dtype), len(weight)
-    kernels = choose_kernels(settings.backend, hidden.device, settings.softcap)
+    is_native = native_module(settings.backend, hidden.device.type) is not None
+    workspace = Workspace(hidden.device, huge_pages=is_native and hidden.is_cpu)
+    kernels: Kernels = NativeKernels(settings.softcap) if is_native else FallbackKernels(settings.softcap, workspace)
     rows, row_labels, row_weights = _select_rows(labels, token_weights, vocabulary, dtype, settings)
     row_upstream = row_weights
     if upstream is not None:
         row_upstream = row_weights * (upstream.reshape(-1)[rows] if settings.reduction == "none" else upstream)
 
-    head = Head(weight, bias, settings.operand_dtype, kernels, tile_bytes=settings.workspace_bytes // 8)
+    head = Head(weight, bias, settings.operand_dtype, workspace, tile_bytes=settings.workspace_bytes // 8)
     chunk_rows = _chunk_rows(len(rows), labels.numel(), weight.shape, head, kernels, settings)
-    buffer = kernels.empty((min(chunk_rows, len(rows)), vocabulary), head.dtype)
     losses = row_weights.new_empty(len(rows))
     wants_hidden, wants_weight, wants_bias = wanted
-    hidden_gradient = kernels.empty(hidden.shape, hidden.dtype).zero_() if wants_hidden else None
+    hidden_gradient = workspace.allocate(hidden.shape, hidden.dtype).zero_() if wants_hidden else None
 
     for start in range(0, len(rows), chunk_rows):
         chunk = slice(start, start + chunk_rows)
-        states = head.as_operand(_gather_rows(hidden, rows[chunk]))
-        logits = buffer[: len(states)]
-        head.write_logits(states, logits)
+        states = head.as_operand("states", _gather_rows(hidden, rows[chunk], workspace))
+        logits = head.logits(states)
         statistics = kernels.statistics(logits, row_labels[chunk])
         losses[chunk] = _row_losses(statistics, vocabulary, settings)
         if not any(wanted):
@@ -64,7 +66,7 @@ def run_chunks(
         kernels.gradient_(logits, row_labels[chunk], factors)
         if hidden_gradient is not None:
             by_token = hidden_gradient.view(labels.numel(), hidden.shape[-1])
-            by_token.index_copy_(0, rows[chunk], head.hidden_gradient(logits).to(hidden.dtype))
+            by_token.index_copy_(0, rows[chunk], head.hidden_gradient(logits, hidden.dtype))
         if wants_weight:
             head.add_weight_gradient(logits, states, is_last=chunk.stop >= len(rows))
         if wants_bias:
@@ -118,23 +120,24 @@ def _chunk_rows(
     budget, sum_bytes = settings.workspace_bytes, accumulation_dtype(head.dtype).itemsize
     row_bytes = vocabulary * (head.dtype.itemsize + kernels.scratch_bytes_per_logit(head.dtype))
     row_bytes += width * sum_bytes * _COPIES_PER_HIDDEN_ROW + 32 * sum_bytes
-    if row_bytes > budget:
-        raise ValueError(f"workspace_bytes={budget} is less than the {row_bytes} bytes that one token needs")
+    if (logit_bytes := vocabulary * sum_bytes) > budget:
+        raise ValueError(f"workspace_bytes={budget} is less than the {logit_bytes} bytes of one token's logits")
     # An eighth is left to the matrix library, for its own buffers.
     free = budget - budget // 8 - head.tile_bytes - min(tokens * _BOOKKEEPING_BYTES_PER_TOKEN, budget // 2)
     chunks = -(-rows // max(1, free // row_bytes))
     return -(-rows // chunks) if chunks else 1
 
 
-def _gather_rows(hidden: Tensor, rows: Tensor) -> Tensor:
+def _gather_rows(hidden: Tensor, rows: Tensor, workspace: Workspace) -> Tensor:
+    out = workspace.buffer("states", (len(rows), hidden.shape[-1]), hidden.dtype)
     if hidden.dim() <= 2 or hidden.is_contiguous():
-        return torch.atleast_2d(hidden).flatten(0, -2).index_select(0, rows)
+        return torch.index_select(torch.atleast_2d(hidden).flatten(0, -2), 0, rows, out=out)
     # Flattening a slice such as hidden[:, :-1] would copy all of it.
     index: list[Tensor] = []
     for size in reversed(hidden.shape[:-1]):
         index.insert(0, rows % size)
         rows = rows // size
-    return hidden[tuple(index)]
+    return torch.ops.aten.index.Tensor_out(hidden, index, out=out)
 
 
 def _row_losses(statistics: Tensor, vocabulary: int, settings: Settings) -> Tensor:

@@ -6,11 +6,11 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from pymmperf.ops.cross_entropy.kernels import Kernels
+from pymmperf.ops.cross_entropy.workspace import Workspace
 
 # A converted tile of the weight should still be in the CPU's cache when its product reads it.
 _CPU_TILE_ELEMENTS = 1 << 20
-# The converted tile, its rounded copy, its product, and that product widened.
+# A tile in 16 bits and in 32, and room for the copy that a product makes of a strided operand.
 _BYTES_PER_TILE_ELEMENT = 12
 
 
@@ -32,17 +32,6 @@ def product_dtype(operand_dtype: torch.dtype, device: torch.device) -> torch.dty
     return operand_dtype
 
 
-def _accumulate_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool) -> None:
-    if left.dtype == total.dtype:
-        total.addmm_(left, right, beta=0 if overwrite else 1)
-        return
-    product = torch.mm(left, right, out=left.new_empty(total.shape))  # out= keeps autocast away.
-    if overwrite:
-        total.copy_(product)
-    else:
-        total.add_(product)
-
-
 class Head:
     """Multiplies by the weight, and sums the gradients of weight and bias over the chunks in at least fp32.
 
@@ -50,14 +39,13 @@ class Head:
     """
 
     def __init__(
-        self, weight: Tensor, bias: Tensor | None, operand_dtype: torch.dtype, kernels: Kernels, tile_bytes: int
+        self, weight: Tensor, bias: Tensor | None, operand_dtype: torch.dtype, workspace: Workspace, tile_bytes: int
     ) -> None:
-        self._weight, self._operand_dtype, self._kernels = weight, operand_dtype, kernels
+        self._weight, self._operand_dtype, self._workspace = weight, operand_dtype, workspace
         self.dtype = product_dtype(operand_dtype, weight.device)
         self._sum_dtype = accumulation_dtype(operand_dtype)
-        self._bias = None if bias is None else self.as_operand(bias)
+        self._bias = None if bias is None else self.as_operand("bias", bias)
         self._converts = not (weight.dtype == operand_dtype == self.dtype and weight.is_contiguous())
-        self._weight_sum: Tensor | None = None
         self.weight_gradient: Tensor | None = None
         self.bias_gradient: Tensor | None = None
 
@@ -69,48 +57,57 @@ class Head:
             rows = max(1, elements // max(width, 1))
             self._tile_rows = min(vocabulary, rows - rows % 64 or rows)  # Products prefer aligned sizes.
             self.tile_bytes = self._tile_rows * width * _BYTES_PER_TILE_ELEMENT
-        if self._converts:
-            self._tile = kernels.empty((self._tile_rows, width), self.dtype)
 
-    def as_operand(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._operand_dtype).to(self.dtype)
+    def as_operand(self, name: str, tensor: Tensor) -> Tensor:
+        """Rounded as autocast would round it, in the dtype of the products."""
+        return self._workspace.cast(name, self._workspace.cast(name, tensor, self._operand_dtype), self.dtype)
 
     def _spans(self) -> Iterator[slice]:
         return (slice(start, start + self._tile_rows) for start in range(0, len(self._weight), self._tile_rows))
 
     def _weight_tiles(self) -> Iterator[tuple[slice, Tensor]]:
-        if not self._converts:
-            yield slice(0, None), self._weight
-            return
-        for span in self._spans():
-            tile = self._weight[span]
-            yield span, self._tile[: len(tile)].copy_(tile.to(self._operand_dtype))
+        for span in self._spans() if self._converts else [slice(0, None)]:
+            yield span, self.as_operand("tile", self._weight[span])
 
-    def write_logits(self, hidden: Tensor, logits: Tensor) -> None:
+    def _accumulate(self, name: str, total: Tensor, left: Tensor, right: Tensor, overwrite: bool) -> None:
+        if left.dtype == total.dtype:
+            total.addmm_(left, right, beta=0 if overwrite else 1)
+            return
+        product = torch.mm(left, right, out=self._workspace.buffer(name, total.shape, left.dtype))
+        if overwrite:
+            total.copy_(product)
+        else:
+            # The CPU would widen into a temporary of its own.
+            total.add_(self._workspace.cast("widened " + name, product, total.dtype) if total.is_cpu else product)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = self._workspace.buffer("logits", (len(hidden), len(self._weight)), self.dtype)
         for span, tile in self._weight_tiles():
             if self._bias is None:
                 torch.mm(hidden, tile.T, out=logits[:, span])
             else:
                 torch.addmm(self._bias[span], hidden, tile.T, out=logits[:, span])
+        return logits
 
-    def hidden_gradient(self, logit_gradient: Tensor) -> Tensor:
-        total = logit_gradient.new_empty((len(logit_gradient), self._weight.shape[1]), dtype=self._sum_dtype)
+    def hidden_gradient(self, logit_gradient: Tensor, dtype: torch.dtype) -> Tensor:
+        name, shape = "hidden gradient", (len(logit_gradient), self._weight.shape[1])
+        total = self._workspace.buffer(name, shape, self._sum_dtype)
         for span, tile in self._weight_tiles():
-            _accumulate_product(total, logit_gradient[:, span], tile, overwrite=span.start == 0)
-        return total
+            self._accumulate(name, total, logit_gradient[:, span], tile, overwrite=span.start == 0)
+        return self._workspace.cast(name, total, dtype)
 
     def add_weight_gradient(self, logit_gradient: Tensor, hidden: Tensor, is_last: bool) -> None:
         """After the last chunk, `weight_gradient` holds the sum, rounded once to the weight's dtype."""
-        weight, is_first = self._weight, self._weight_sum is None
-        if self._weight_sum is None:
+        weight, total = self._weight, self.weight_gradient
+        is_first = total is None
+        if total is None:
             # A single chunk has nothing to accumulate.
-            self._weight_sum = self._kernels.empty(weight.shape, weight.dtype if is_last else self._sum_dtype)
-        total = self._weight_sum
+            total = self._workspace.allocate(weight.shape, weight.dtype if is_last else self._sum_dtype)
         for span in [slice(None)] if total.dtype == self.dtype else self._spans():
-            _accumulate_product(total[span], logit_gradient[:, span].T, hidden, overwrite=is_first)
-        if is_last:
-            is_final = total.dtype == weight.dtype
-            self.weight_gradient = total if is_final else self._kernels.empty(weight.shape, weight.dtype).copy_(total)
+            self._accumulate("tile", total[span], logit_gradient[:, span].T, hidden, overwrite=is_first)
+        if is_last and total.dtype != weight.dtype:
+            total = self._workspace.allocate(weight.shape, weight.dtype).copy_(total)
+        self.weight_gradient = total
 
     def add_bias_gradient(self, logit_gradient: Tensor) -> None:
         if self.bias_gradient is None:

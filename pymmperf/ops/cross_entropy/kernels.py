@@ -1,13 +1,13 @@
 """The softmax cross-entropy kernel pair of each back end. csrc/ops/schemas.cpp defines what the two compute."""
 
 import math
-from collections.abc import Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from pymmperf.backend.flag import native_module
+from pymmperf.ops.cross_entropy.head import accumulation_dtype
+from pymmperf.ops.cross_entropy.workspace import Workspace
 
 # Smaller probabilities count as 0. They would become denormal numbers, on which CPUs multiply many times slower.
 _LOG_SMALLEST_PROBABILITY = {torch.float32: -80 * math.log(2), torch.float64: -900 * math.log(2)}
@@ -16,16 +16,10 @@ _LOG_SMALLEST_PROBABILITY = {torch.float32: -80 * math.log(2), torch.float64: -9
 class Kernels(Protocol):
     def scratch_bytes_per_logit(self, dtype: torch.dtype) -> int: ...
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
-
     def statistics(self, logits: Tensor, labels: Tensor) -> Tensor:
         """[rows, 4]. Afterwards `logits` is only good for passing to `gradient_`."""
 
     def gradient_(self, logits: Tensor, labels: Tensor, factors: Tensor) -> None: ...
-
-
-def choose_kernels(backend: str, device: torch.device, softcap: float) -> Kernels:
-    return FallbackKernels(device, softcap) if native_module(backend, device.type) is None else NativeKernels(softcap)
 
 
 class NativeKernels:
@@ -34,9 +28,6 @@ class NativeKernels:
 
     def scratch_bytes_per_logit(self, dtype: torch.dtype) -> int:
         return 0
-
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.ops.pymmperf_native.empty_in_huge_pages(shape, dtype)
 
     def statistics(self, logits: Tensor, labels: Tensor) -> Tensor:
         return torch.ops.pymmperf_native.softmax_statistics(logits, labels, self._softcap)
@@ -48,27 +39,18 @@ class NativeKernels:
 class FallbackKernels:
     """Plain torch on any device. It works in place, and keeps the exponentials for the gradient."""
 
-    def __init__(self, device: torch.device, softcap: float) -> None:
-        self._device, self._softcap = device, softcap
-        self._scratch: dict[str, Tensor] = {}
+    def __init__(self, softcap: float, workspace: Workspace) -> None:
+        self._softcap, self._workspace = softcap, workspace
 
     def scratch_bytes_per_logit(self, dtype: torch.dtype) -> int:
-        widened = 4 if dtype.itemsize < 4 else 0
-        return widened + (max(dtype.itemsize, 4) if self._softcap else 0)
-
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self._device)
-
-    def _scratch_rows(self, name: str, like: Tensor, dtype: torch.dtype) -> Tensor:
-        if name not in self._scratch:  # The first chunk is the largest.
-            self._scratch[name] = self.empty(like.shape, dtype)
-        return self._scratch[name][: len(like)]
+        wide = accumulation_dtype(dtype)
+        return wide.itemsize * ((dtype != wide) + bool(self._softcap))
 
     def statistics(self, logits: Tensor, labels: Tensor) -> Tensor:
-        z = logits if logits.element_size() >= 4 else self._scratch_rows("wide", logits, torch.float32).copy_(logits)
+        z = self._workspace.cast("logits", logits, accumulation_dtype(logits.dtype))
         if self._softcap:
             z.div_(self._softcap).tanh_()
-            self._slopes = self._scratch_rows("slopes", z, z.dtype)
+            self._slopes = self._workspace.buffer("slopes", z.shape, z.dtype)
             torch.addcmul(z.new_ones(()), z, z, value=-1, out=self._slopes)
             z.mul_(self._softcap)
         self._largest = z.amax(1, keepdim=True)
@@ -82,5 +64,5 @@ class FallbackKernels:
         gradient.scatter_add_(1, labels[:, None], -hit)
         if self._softcap:
             gradient.mul_(self._slopes)
-        if gradient is not logits and gradient.dtype != logits.dtype:
+        if gradient.dtype != logits.dtype:
             logits.copy_(gradient)

@@ -4,14 +4,13 @@ These work on any dtype, dim and stride, always return a new contiguous tensor, 
 order. Under torch.compile, pass `starts` and `lengths` as int64 CPU tensors, so that new values do not recompile.
 """
 
-import numbers
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pymmperf.backend.flag import requested_backend
-from pymmperf.ops.checks import Integers, as_int, check_tensor, wrap_dim
+from pymmperf.ops.checks import Integers, as_int, check_real, check_tensor, wrap_dim
 from pymmperf.ops.segments import tables
 from pymmperf.ops.segments.copy import copy_segments, is_traced
 
@@ -70,8 +69,7 @@ def _as_fill(fill: Any, dtype: torch.dtype) -> Any:
         return fill
     if dtype.is_complex and isinstance(fill, complex):
         return fill
-    if not isinstance(fill, (int, float, numbers.Real)):
-        raise TypeError(f"fill must be a real number, got {fill!r}")
+    check_real("fill", fill)
     if dtype.is_floating_point or dtype.is_complex:
         if not torch.finfo(dtype).max < abs(fill) < float("inf"):
             return float(fill)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from pymmperf.backend.flag import native_module
-from pymmperf.ops.operators import define_operator
 from pymmperf.ops.segments import fallback
 
 
@@ -55,14 +54,15 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return copy_segments(gradient, *ctx.opposite), *[None] * 8
 
 
-_operator = define_operator(
-    "copy_segments(Tensor x, Tensor table, int dim, int span, SymInt[] row_shape, Scalar fill, float scale, "
-    "bool reverse, str backend) -> Tensor",
+_operator = torch.library.custom_op(
+    "pymmperf::copy_segments",
     _copy,
-    _fake,
-    _backward,
-    _setup_context,
+    mutates_args=(),
+    schema="(Tensor x, Tensor table, int dim, int span, SymInt[] row_shape, Scalar fill, float scale, bool reverse, "
+    "str backend) -> Tensor",
 )
+_operator.register_fake(_fake)
+_operator.register_autograd(_backward, setup_context=_setup_context)
 
 
 class _EagerCopy(torch.autograd.Function):

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from pymmperf.backend.flag import native_module
 from pymmperf.ops.checks import as_int_array
-from pymmperf.ops.operators import define_operator
 from pymmperf.ops.segments import fallback
 
 
@@ -40,7 +39,9 @@ def _table_builder(name: str, array_names: tuple[str, ...], scalars: str) -> Cal
         return table, table.new_empty(torch.library.get_ctx().new_dynamic_size(), 0)
 
     tensors = ", ".join(f"Tensor {array}" for array in array_names)
-    operator = define_operator(f"{name}({tensors}, {scalars}, str backend) -> (Tensor, Tensor)", implementation, fake)
+    schema = f"({tensors}, {scalars}, str backend) -> (Tensor, Tensor)"
+    operator = torch.library.custom_op(f"pymmperf::{name}", implementation, mutates_args=(), schema=schema)
+    operator.register_fake(fake)
 
     def builder(traced: bool, *arguments: Any) -> tuple[Tensor, int]:
         if not traced:
