@@ -1,6 +1,7 @@
 """The performance layer for training multimodal models with PyTorch."""
 
 from pymmperf.backend.flag import active_backend, set_backend, use_backend
+from pymmperf.integrations.transformers import patch_model
 from pymmperf.ops.cross_entropy import linear_cross_entropy
 from pymmperf.ops.rank_table import Plan, plan_balance
 from pymmperf.ops.segments import pad_segments, take_segments, unpad_segments
@@ -13,6 +14,7 @@ __all__ = [
     "active_backend",
     "linear_cross_entropy",
     "pad_segments",
+    "patch_model",
     "plan_balance",
     "set_backend",
     "take_segments",

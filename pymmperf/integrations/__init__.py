@@ -1,0 +1,1 @@
+"""Adapters for other libraries. None imports its library until it is used."""
