@@ -1,0 +1,1 @@
+"""Benchmarks of pymmperf's ops beside their peers: `python -m bench --help`."""

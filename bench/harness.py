@@ -1,0 +1,85 @@
+"""Timing several implementations of one piece of work, interleaved so that all see the same machine."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+import pymmperf
+from pymmperf._peak_memory import PeakMemory
+
+_SHORTEST_SAMPLE_SECONDS = 0.02
+
+
+@dataclass
+class Case:
+    contenders: dict[str, Callable[[], object]]
+    """The one named "fallback" runs on the Python back end."""
+    baseline: str
+    """The contender that the ratios refer to."""
+    rounds: int
+    facts: dict[str, Any] = field(default_factory=dict)
+    """Further measurements, such as a plan's quality."""
+
+
+def on_both_backends(run: Callable[[], object]) -> dict[str, Callable[[], object]]:
+    return {"native": run, "fallback": run}
+
+
+def seconds_per_call(run: Callable[[], object], calls: int = 1) -> float:
+    gc.disable()
+    try:
+        start = time.perf_counter()
+        for _ in range(calls):
+            run()
+        return (time.perf_counter() - start) / calls
+    finally:
+        gc.enable()
+
+
+def _backend_for(name: str) -> str:
+    return "python" if name == "fallback" else "native"
+
+
+def measure(title: str, case: Case, rounds: int | None) -> dict[str, Any]:
+    """Each round runs every contender, in a new order. A ratio is the median of the rounds' own ratios."""
+    rounds = rounds or case.rounds
+    names = list(case.contenders)
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    calls, peaks = {}, {}
+    shuffle = np.random.default_rng(0).permutation
+    with tqdm(total=(rounds + 1) * len(names), desc=title, leave=False, mininterval=1) as progress:
+        for name, run in case.contenders.items():
+            with pymmperf.use_backend(_backend_for(name)):
+                run()  # Compiles and warms up.
+                with PeakMemory() as memory:
+                    seconds = seconds_per_call(run)
+                peaks[name] = memory.rise
+                if seconds < _SHORTEST_SAMPLE_SECONDS:
+                    seconds = seconds_per_call(run, 3)
+                calls[name] = max(1, int(_SHORTEST_SAMPLE_SECONDS / seconds))
+            progress.update()
+        for _ in range(rounds):
+            for name in shuffle(names).tolist():
+                with pymmperf.use_backend(_backend_for(name)):
+                    samples[name].append(seconds_per_call(case.contenders[name], calls[name]))
+                progress.update()
+
+    def summary(name: str) -> dict[str, Any]:
+        own = samples[name]
+        ratios = [seconds / base for seconds, base in zip(own, samples[case.baseline], strict=True)]
+        return {
+            "name": name,
+            "median_seconds": statistics.median(own),
+            "ratio_to_baseline": statistics.median(ratios),
+            "ratio_quartiles": np.quantile(ratios, [0.25, 0.75]).tolist(),
+            "peak_bytes": peaks[name],
+            "samples_seconds": own,
+        }
+
+    return {"name": title, "baseline": case.baseline, "facts": case.facts, "contenders": list(map(summary, names))}
