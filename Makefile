@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Without --no-compile, pip spends a minute on byte code for modules that are never imported.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+CXX_FILES = $(shell find csrc -name '*.cpp' -o -name '*.h')
+
+.PHONY: demo test bench lint format native
+
+demo: native
+	$(BIN)/python examples/train_vlm.py $(ARGS)
+
+test: $(VENV)/dev-installed native
+	$(BIN)/python -m pytest $(ARGS)
+
+bench: native
+	$(BIN)/python -m bench $(ARGS)
+
+lint: $(VENV)/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(VENV)/dev-installed
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+native: $(VENV)/demo-installed
+	$(BIN)/pymmperf build
+
+$(VENV)/demo-installed: requirements-demo.txt pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) -r requirements-demo.txt
+	$(INSTALL) --no-deps --editable .
+	touch $@
+
+$(VENV)/dev-installed: requirements-dev.txt $(VENV)/demo-installed
+	$(INSTALL) -r requirements-dev.txt
+	touch $@

@@ -1,0 +1,46 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import pymmperf
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def assert_same_error(call, kind, pattern):
+    messages = []
+    for backend in ("native", "python"):
+        with pymmperf.use_backend(backend), pytest.raises(kind, match=pattern) as caught:
+            call()
+        messages.append((caught.type, str(caught.value)))
+    assert messages[0] == messages[1]
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    as_bytes = [
+        x.detach().resolve_conj().flatten().clone(memory_format=torch.contiguous_format) for x in (actual, expected)
+    ]
+    assert torch.equal(*[x.view(torch.uint8) if x.numel() else torch.empty(0) for x in as_bytes])
+
+
+def run_python(*arguments, cwd=ROOT, check=True, timeout=600, **environment):
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env={**os.environ, **{name: str(value) for name, value in environment.items()}},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def golden(name):
+    return json.loads((ROOT / "tests" / "mindspeed_golden.json").read_text())[name]

@@ -1,0 +1,71 @@
+import sys
+
+import pytest
+import torch
+
+from pymmperf import linear_cross_entropy
+from pymmperf._peak_memory import PeakMemory
+from tests.loss_reference import assert_all_close, exact, problem
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+MIB = 2**20
+
+
+def peak_rise(step):
+    step()  # The first call loads code and sets up threads.
+    with PeakMemory() as memory:
+        step()
+    return memory.rise
+
+
+@linux_only
+@pytest.mark.parametrize(
+    "tokens, vocabulary, dtype, options",
+    [
+        (600, 50_000, torch.float32, {}),
+        (600, 50_000, torch.bfloat16, {"softcap": 30.0}),
+        (600, 50_000, torch.float16, {"reduction": "none"}),
+        (120_000, 500, torch.float32, {}),
+    ],
+)
+def test_the_workspace_stays_within_the_budget(backend, tokens, vocabulary, dtype, options):
+    hidden, weight, bias, labels = problem((tokens,), 128, vocabulary, dtype, ignored=0)
+
+    def step():
+        linear_cross_entropy(hidden, weight, labels, bias=bias, workspace_bytes=32 * MIB, **options).sum().backward()
+        hidden.grad = weight.grad = bias.grad = None
+
+    accumulator = 4 * weight.numel() if dtype.itemsize == 2 else 0
+    assert peak_rise(step) <= hidden.nbytes + weight.nbytes + bias.nbytes + accumulator + 32 * MIB
+
+
+@linux_only
+@pytest.mark.parametrize("trained", ["weight", "hidden", "nothing"])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_no_second_copy_of_the_head_is_made(backend, trained, autocast):
+    hidden, weight, _, labels = problem((8,), 256, 100_000)
+    hidden.requires_grad_(trained != "weight"), weight.requires_grad_(trained != "hidden")
+
+    def step():
+        with torch.set_grad_enabled(trained != "nothing"), torch.autocast("cpu", enabled=autocast):
+            loss = linear_cross_entropy(hidden, weight, labels) * 3
+        if loss.requires_grad:
+            loss.backward()
+        hidden.grad = weight.grad = None
+
+    assert peak_rise(step) <= weight.nbytes * (1.4 if trained == "weight" else 0.4)
+
+
+@linux_only
+def test_sliced_hidden_states_are_not_copied(backend):
+    hidden, weight, _, labels = problem((2, 50_000), 256, 10)
+    with torch.no_grad():
+        rise = peak_rise(lambda: linear_cross_entropy(hidden[:, :-1], weight, labels[:, 1:], workspace_bytes=32 * MIB))
+    assert rise <= 32 * MIB < hidden.nbytes / 2
+
+
+def test_the_last_row_is_right_beyond_2_to_the_31_logits(backend):
+    hidden, weight, _, labels = problem((14_135,), 4, 151_936, ignored=0)
+    loss = linear_cross_entropy(hidden, weight.detach(), labels, reduction="sum")
+    (gradient,) = torch.autograd.grad(loss, hidden)
+    assert_all_close([gradient[-1:]], [exact(hidden[-1:], weight, None, labels[-1:], reduction="sum")[1]], 1e-5)

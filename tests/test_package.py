@@ -1,0 +1,72 @@
+"""The package as a whole: its surface, its layers and its wheel."""
+
+import ast
+import re
+import shutil
+import zipfile
+
+import pymmperf
+from tests.helpers import ROOT, run_python
+
+LAYERS = ["cli", "integrations", "balance", "comm", "ops", "backend"]
+
+
+def test_the_public_names():
+    assert set(pymmperf.__all__) == {
+        *("set_backend", "use_backend", "active_backend", "linear_cross_entropy", "plan_balance", "Plan"),
+        *("take_segments", "pad_segments", "unpad_segments", "zigzag_shard", "zigzag_restore", "patch_model"),
+    }
+
+
+def imported_modules(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_down_the_layers():
+    package = ROOT / "pymmperf"
+    assert {path.parent.name for path in package.glob("*/__init__.py")} == set(LAYERS)
+    for position, layer in enumerate(LAYERS):
+        for path in (package / layer).rglob("*.py"):
+            used = {
+                name.partition(".")[2].split(".")[0] for name in imported_modules(path) if name.startswith("pymmperf")
+            }
+            assert used <= set(LAYERS[position:]), path
+
+
+def test_the_core_has_no_torch_headers():
+    sources = list((ROOT / "csrc" / "core").iterdir())
+    assert sources and not [path for path in sources if re.search("#include <(torch|ATen|c10)/", path.read_text())]
+
+
+def test_a_wheel_runs_the_native_ops_outside_the_checkout_without_a_compiler(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    for folder in ("pymmperf", "csrc"):
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__", "_native.*"))
+    for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    run_python("-m", "pip", "wheel", "--no-build-isolation", "--no-deps", "--no-index", "-w", tmp_path, source)
+    shutil.rmtree(source)
+    (wheel,) = tmp_path.glob("*.whl")
+    zipfile.ZipFile(wheel).extractall(site)
+    assert (site / "pymmperf" / "py.typed").exists() and (site / "pymmperf/csrc/cpu/row_loops.h").exists()
+
+    script = """
+import sys, torch, pymmperf
+from pymmperf.backend import loader
+assert pymmperf.__file__.startswith(sys.argv[1]) and loader.load().__file__.startswith(sys.argv[1])
+print(pymmperf.take_segments(torch.arange(4), [2], [2]).tolist(), pymmperf.plan_balance([1, 1], [0, 0], 2).moved_share)
+print(round(pymmperf.linear_cross_entropy(torch.ones(1, 2), torch.ones(2, 2), torch.tensor([0])).item(), 4))
+"""
+    environment = {
+        "PYTHONPATH": site,
+        "PYMMPERF_BACKEND": "native",
+        "PYMMPERF_CACHE_DIR": tmp_path / "cache",
+        "PATH": "",
+    }
+    assert run_python("-c", script, site, cwd=tmp_path, **environment).stdout == "[2, 3] 0.5\n0.6931\n"
+    assert not (tmp_path / "cache").exists()

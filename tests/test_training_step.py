@@ -1,0 +1,196 @@
+"""A patched Qwen2.5-VL on two gloo ranks, against the stock model running both ranks' batches in one process."""
+
+import copy
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import pymmperf
+from tests.ranks import Launch, list_cases
+from tests.tiny_qwen import PATCH_WIDTH, assert_same_gradients, gradients, make_batch, tiny_model
+
+SMALL, MEDIUM, LARGE, CLIP = (1, 2, 4), (1, 6, 4), (1, 10, 8), (3, 4, 4)
+UNEVEN = [{"images": [LARGE, SMALL, MEDIUM, LARGE]}, {"images": [SMALL]}]
+STEPS = [
+    UNEVEN,
+    [{}, {"images": [MEDIUM, LARGE, SMALL]}],
+    [{"images": [MEDIUM, SMALL], "videos": [CLIP]}, {}],
+    [{}, {}],
+    [{"videos": [CLIP, CLIP]}, {"images": [SMALL]}],
+    [{}, {"images": [LARGE]}],
+    [{"images": [MEDIUM]}, {"images": [MEDIUM], "videos": [CLIP]}],
+]
+
+
+def batches_of(step, contents):
+    return [make_batch(2 * step + rank, **content) for rank, content in enumerate(contents)]
+
+
+def patched(**options):
+    model = tiny_model(**options)
+    pymmperf.patch_model(model)
+    return model
+
+
+def ddp(model):
+    return DistributedDataParallel(model, bucket_cap_mb=0.001)
+
+
+def sharded(model, tied=False, **options):
+    for block in (*model.model.visual.blocks, *model.model.language_model.layers):
+        fully_shard(block, **options)
+    for unit in (model.model.visual, *(() if tied else (model.get_input_embeddings(), model.lm_head)), model):
+        fully_shard(unit, **options)
+    return model
+
+
+def assert_follows_one_process(model, wrapped, reference, steps=STEPS):
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.01) for each in (model, reference)]
+    for step, contents in enumerate(steps):
+        batches = batches_of(step, contents)
+        output = wrapped(**batches[dist.get_rank()], use_cache=False)
+        output.loss.backward()
+        losses = torch.stack([reference(**batch).loss for batch in batches])
+        losses.mean().backward()
+        assert output.logits is None
+        torch.testing.assert_close(output.loss, losses[dist.get_rank()])
+        assert_same_gradients(model, reference)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def case_ddp_on_either_back_end_and_on_both_at_once():
+    for backends in (["native", "native"], ["python", "python"], ["native", "python"]):
+        with pymmperf.use_backend(backends[dist.get_rank()]):
+            model = patched()
+            assert_follows_one_process(model, ddp(model), tiny_model())
+
+
+def case_the_encoder_loads_even_out():
+    model, seen = patched(), []
+    model.model.visual.patch_embed.register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
+    model(**batches_of(0, UNEVEN)[dist.get_rank()]).loss.backward()
+    assert seen == [[96], [104]][dist.get_rank()] or seen == [[104], [96]][dist.get_rank()]  # From 192 and 8.
+
+
+def case_a_frozen_encoder():
+    model, reference = patched(), tiny_model()
+    for each in (model, reference):
+        each.model.visual.requires_grad_(False)
+    assert_follows_one_process(model, ddp(model), reference)
+
+
+def case_gradient_checkpointing():
+    # DDP refuses a reentrant checkpoint that runs twice, so that kind gets no image beside a video.
+    for reentrant, steps in ((False, STEPS[:4]), (True, [STEPS[0], STEPS[1], STEPS[3], STEPS[4]])):
+        model = patched()
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        assert_follows_one_process(model, ddp(model), tiny_model(), steps)
+
+
+def case_a_deep_copy_under_torch_compile():
+    model = copy.deepcopy(patched())
+    for layer in model.model.language_model.layers:
+        layer.forward = torch.compiler.disable(layer.forward)  # Only the patch is under test.
+    compiled = torch.compile(DistributedDataParallel(model), backend="eager")
+    # The first step's graph must not be reused unchanged when only the peer's batch differs.
+    steps = [[{"images": [MEDIUM]}, {"images": [SMALL]}], STEPS[-1], STEPS[1]]
+    assert_follows_one_process(model, compiled, tiny_model(), steps)
+
+
+def case_fsdp2_with_a_head_of_its_own_and_a_tied_one():
+    for tied in (False, True):
+        model = sharded(patched(tied=tied), tied)
+        assert_follows_one_process(model, model, tiny_model(tied))
+
+
+def case_fsdp2_with_bf16_compute_matches_the_unfused_model():
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32, output_dtype=torch.bfloat16)
+    model, stock = sharded(patched(), mp_policy=policy), sharded(tiny_model(), mp_policy=policy)
+    losses = [each(**batches_of(0, UNEVEN)[dist.get_rank()]).loss for each in (model, stock)]
+    for loss in losses:
+        loss.backward()
+    torch.testing.assert_close(*losses)
+    ours, theirs = (torch.cat([g.flatten() for g in gradients(each).values()]) for each in (model, stock))
+    assert (ours - theirs).norm() <= 0.02 * theirs.norm()
+    model(**batches_of(0, STEPS[2])[dist.get_rank()]).loss.backward()
+
+
+def assert_summed_gradients_match(model, reference):
+    for parameter in model.parameters():
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        dist.all_reduce(parameter.grad)
+    assert_same_gradients(model, reference, 1e-4)
+
+
+def case_several_forward_passes_before_their_backward():
+    model, reference = patched(), tiny_model()
+    steps = [batches_of(step, contents) for step, contents in enumerate(STEPS[:3])]
+    for loss in [model(**batches[dist.get_rank()]).loss for batches in steps]:
+        loss.backward()
+    sum(reference(**batch).loss for batches in steps for batch in batches).backward()
+    assert_summed_gradients_match(model, reference)
+
+
+def case_unusual_inputs_on_one_rank():
+    from transformers.vision_utils import get_vision_cu_seqlens
+
+    model, reference = patched(), tiny_model()
+    batches = batches_of(0, STEPS[1])
+    pixels = batches[1]["pixel_values"].requires_grad_()
+    batches[1]["image_cu_seqlens"] = get_vision_cu_seqlens(batches[1]["image_grid_thw"])
+    sum(reference(**batch).loss for batch in batches).backward()
+    expected, pixels.grad = pixels.grad, None
+
+    batches[0] |= {"pixel_values": torch.empty(0, PATCH_WIDTH), "image_grid_thw": torch.empty(0, 3)}
+    batches[0]["inputs_embeds"] = model.get_input_embeddings()(batches[0].pop("input_ids"))
+    model(**batches[dist.get_rank()]).loss.backward()
+    assert_summed_gradients_match(model, reference)
+    if dist.get_rank() == 1:
+        torch.testing.assert_close(pixels.grad, expected)
+
+
+def case_one_ranks_bad_images_raise_on_both():
+    model, batch = patched(), batches_of(0, UNEVEN)[dist.get_rank()]
+    faults = [
+        ({"pixel_values": torch.zeros(7, PATCH_WIDTH)}, ValueError, r"rank 1 .* \[7, 24\], .* \[8, 24\]"),
+        ({"image_grid_thw": None}, TypeError, r"rank 1 .* grid_thw must be a tensor"),
+        ({"image_grid_thw": torch.tensor([[1, 1, 8]])}, ValueError, r"rank 1 .* multiples of 2"),
+        ({"pixel_values": [1.0]}, TypeError, r"rank 1 .* pixel_values must be a tensor"),
+    ]
+    for change, kind, pattern in faults:
+        with pytest.raises(kind, match=pattern):
+            model(**{**batch, **(change if dist.get_rank() == 1 else {})})
+    assert_follows_one_process(model, ddp(model), tiny_model(), STEPS[:1])
+
+
+def case_one_rank_may_evaluate_and_generate_alone():
+    model, batch = patched(), make_batch(0, images=[SMALL])
+    if dist.get_rank() == 0:
+        prompt = {name: value for name, value in batch.items() if name != "labels"}
+        assert torch.equal(
+            model.generate(**prompt, max_new_tokens=2), tiny_model().generate(**prompt, max_new_tokens=2)
+        )
+        assert torch.equal(model.eval()(**batch).logits, tiny_model().eval()(**batch).logits)
+    assert_follows_one_process(model.train(), ddp(model), tiny_model(), STEPS[:1])
+
+
+def case_context_parallelism_is_refused():
+    with pytest.raises(NotImplementedError, match="cp_group has 2 ranks"):
+        pymmperf.patch_model(tiny_model(), cp_group=dist.group.WORLD)
+
+
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    return Launch(sys.modules[__name__], 2, tmp_path_factory.mktemp("ranks"))
+
+
+@pytest.mark.parametrize("case", list_cases(sys.modules[__name__]))
+def test_on_two_ranks(launch, case):
+    launch.assert_passed(case)
