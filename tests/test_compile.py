@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import pymmperf
@@ -52,8 +53,8 @@ def pipeline_inputs(starts=(5, 0, 2), lengths=(3, 4, 0), rows=9):
     return x, weight, torch.tensor(starts), torch.tensor(lengths), labels
 
 
-def assert_equals_eager(function, inputs):
-    actual, expected = ((loss := f(*inputs), *torch.autograd.grad(loss, inputs[:2])) for f in (function, pipeline))
+def assert_equals_eager(function, inputs, eager=pipeline):
+    actual, expected = ((loss := f(*inputs), *torch.autograd.grad(loss, inputs[:2])) for f in (function, eager))
     torch.testing.assert_close(actual, expected)
 
 
@@ -75,6 +76,29 @@ def test_changing_shapes(backend, options):
     compiled = torch.compile(pipeline, backend="aot_eager", **options)
     assert_equals_eager(compiled, pipeline_inputs())
     assert_equals_eager(compiled, pipeline_inputs((1, 2, 3, 4, 5), (1, 2, 3, 4, 5), rows=13))
+
+
+def test_sizes_that_depend_on_data_reach_zigzag_and_the_loss(backend):
+    def chained(x, weight, lengths, labels):
+        packed = zigzag_restore(unpad_segments(x, lengths), world_size=2)
+        return linear_cross_entropy(packed, weight, labels, token_weights=labels + 1)
+
+    x, weight = torch.randn(2, 6, 4, requires_grad=True), torch.randn(9, 4, requires_grad=True)
+    inputs = x, weight, torch.tensor([5, 3]), torch.arange(8)
+    assert_equals_eager(torch.compile(chained, fullgraph=True, backend="aot_eager"), inputs, chained)
+
+
+def test_lists_of_lengths_do_not_recompile_for_every_value(backend):
+    compiled, x = torch.compile(pad_segments, fullgraph=True, backend="aot_eager"), torch.randn(30, 2)
+    for first in range(2, 14):
+        assert torch.equal(compiled(x, [first, 30 - first]), pad_segments(x, [first, 30 - first]))
+
+
+def test_forward_mode_is_refused_rather_than_dropped(backend):
+    hidden, weight, _, labels = problem((4,))
+    for function in (lambda x: take_segments(x, [1], [2]), lambda x: linear_cross_entropy(x, weight, labels)):
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match=r"forward.mode"):
+            function(forward_ad.make_dual(hidden.detach(), torch.ones_like(hidden)))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

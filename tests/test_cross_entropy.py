@@ -43,6 +43,14 @@ def test_any_leading_shape(backend, tokens):
     assert_all_close(actual, exact(*inputs, reduction="none"), 1e-6)
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_chunks_that_span_blocks_of_labels(backend, reduction):
+    inputs, options = problem((3, 400)), {"reduction": reduction, "token_weights": torch.rand(400, 3).T}
+    inputs[3][1] = -100
+    actual = loss_and_gradients(linear_cross_entropy, *inputs, workspace_bytes=60_000, **options)
+    assert_all_close(actual, exact(*inputs, **options), 1e-6)
+
+
 def test_strided_inputs(backend):
     hidden, weight, bias, labels = problem((5, 4), width=32, vocabulary=106)
     inputs = hidden.transpose(0, 1)[:, :-1, ::2], weight[::2, ::2], bias[::2], (labels.T[:, 1:] % 53).int()
@@ -180,6 +188,7 @@ H, W, LABELS = torch.zeros(2, 3, 4), torch.zeros(5, 4), torch.zeros(2, 3, dtype=
         ({"label_smoothing": 1.5}, ValueError, "label_smoothing .* 1.5"),
         ({"z_loss": -1}, ValueError, "z_loss .* -1"),
         ({"softcap": 0}, ValueError, "softcap .* 0"),
+        ({"softcap": 1e39}, ValueError, r"softcap .* 1e\+39"),
         ({"ignore_index": None}, TypeError, "ignore_index .* None"),
         ({"workspace_bytes": 16}, ValueError, "workspace_bytes=16 .* one token"),
     ],

@@ -2,6 +2,7 @@ import sys
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from pymmperf import linear_cross_entropy
 from pymmperf._peak_memory import PeakMemory
@@ -62,6 +63,22 @@ def test_sliced_hidden_states_are_not_copied(backend):
     with torch.no_grad():
         rise = peak_rise(lambda: linear_cross_entropy(hidden[:, :-1], weight, labels[:, 1:], workspace_bytes=32 * MIB))
     assert rise <= 32 * MIB < hidden.nbytes / 2
+
+
+@linux_only
+def test_the_budget_holds_for_millions_of_tokens(backend):
+    hidden, weight, _, labels = problem((2, 2**20), 2, 16)
+    with torch.no_grad():
+        rise = peak_rise(lambda: linear_cross_entropy(hidden[:, 1:], weight, labels[:, 1:], workspace_bytes=8 * MIB))
+    assert rise <= 8 * MIB
+
+
+@linux_only
+def test_checkpointing_frees_the_gradients_made_in_forward(backend):
+    hidden, weight, _, labels = problem((6, 2), 256, 50_000, ignored=0)
+    parts = list(zip(hidden, labels, strict=True))
+    rise = peak_rise(lambda: [checkpoint(linear_cross_entropy, h, weight, y, use_reentrant=False) for h, y in parts])
+    assert rise <= 1.5 * weight.nbytes
 
 
 def test_the_last_row_is_right_beyond_2_to_the_31_logits(backend):

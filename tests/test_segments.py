@@ -182,6 +182,8 @@ X = torch.zeros(6, 2)
         (lambda: pad_segments(X.byte(), [6], fill=-100), ValueError, "fill=-100 .*uint8"),
         (lambda: pad_segments(X.long(), [6], fill=0.5), ValueError, "fill=0.5"),
         (lambda: pad_segments(X.half(), [6], fill=-1e9), ValueError, "fill=.*float16"),
+        (lambda: pad_segments(X.to(torch.float8_e4m3fn), [6], fill=-torch.inf), ValueError, "fill=-inf"),
+        (lambda: pad_segments(X.to(torch.uint64), [6], fill=2**63), ValueError, f"fill={2**63}"),
         (lambda: pad_segments(X, [6], fill="0"), TypeError, "fill .* '0'"),
         (lambda: unpad_segments(X, [1] * 5), ValueError, "lengths has 5 entries, but padded has 6"),
         (lambda: unpad_segments(X, [3] * 6), ValueError, r"lengths\[0\] is 3"),

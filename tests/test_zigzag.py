@@ -56,7 +56,7 @@ X = torch.zeros(8)
         (lambda: zigzag_shard(X, rank=2, world_size=2), ValueError, "rank .* 2"),
         (lambda: zigzag_shard(X, rank=-1, world_size=2), ValueError, "rank .* -1"),
         (lambda: zigzag_restore(X, world_size=0), ValueError, "world_size .* 0"),
-        (lambda: zigzag_restore(X, world_size=2**40), ValueError, "length 8"),
+        (lambda: zigzag_restore(X, world_size=2**40), ValueError, "world_size must be at most"),
         (lambda: zigzag_restore(X, world_size=2.0), TypeError, "world_size .* 2.0"),
         (lambda: zigzag_restore(X, world_size=2, dim=1), IndexError, "dim 1"),
         (lambda: zigzag_restore(X.long(), world_size=2, scale=0.5), TypeError, "scale=0.5 .*int64"),

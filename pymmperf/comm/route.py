@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pymmperf.ops.checks import IntArray, Integers, as_int_array, checked_total, wrap_dim
-from pymmperf.ops.rank_table.balance import check_ranks, sum_by_rank
+from pymmperf.ops.checks import IntArray, Integers, as_int_array, check_ranks, checked_total, wrap_dim
+from pymmperf.ops.rank_table.balance import sum_by_rank
 from pymmperf.ops.segments import take_segments
 
 

@@ -10,11 +10,13 @@ import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 IntArray: TypeAlias = npt.NDArray[np.int64]
 Integers: TypeAlias = Sequence[int] | npt.NDArray[np.integer] | Tensor
 
 INT64_MAX = 2**63 - 1
+MAX_RANKS = 1 << 20
 
 
 def check_tensor(name: str, value: object) -> None:
@@ -23,6 +25,26 @@ def check_tensor(name: str, value: object) -> None:
     if value.layout is not torch.strided or value.is_quantized or value.is_nested:
         kind = "a nested tensor" if value.is_nested else f"{value.layout} {value.dtype}"
         raise TypeError(f"{name} must be a dense, unquantised tensor, got {kind}")
+
+
+def has_tangent(x: Tensor) -> bool:
+    """Whether forward-mode differentiation is following `x`. A kernel would drop the tangent silently."""
+    return forward_ad.unpack_dual(x).tangent is not None
+
+
+def holds(condition: Any) -> bool:
+    """A condition on sizes. If a size of a compiled graph depends on data, the check is left to run time."""
+    if torch.compiler.is_compiling() or isinstance(condition, torch.SymBool):
+        from torch.fx.experimental import symbolic_shapes
+
+        if hasattr(symbolic_shapes, "guard_or_true") and symbolic_shapes.guard_or_true(condition):
+            torch._check(condition)
+            return True
+    return bool(condition)
+
+
+def same_shape(first: Sequence[int], second: Sequence[int]) -> bool:
+    return len(first) == len(second) and all([holds(a == b) for a, b in zip(first, second, strict=True)])
 
 
 def as_int(name: str, value: Any, minimum: int = -INT64_MAX - 1) -> int:
@@ -96,3 +118,15 @@ def checked_total(name: str, values: IntArray) -> int:
     if total > INT64_MAX:
         raise ValueError(f"the sum of {name} overflows int64")
     return total
+
+
+def as_world_size(name: str, value: int) -> int:
+    value = as_int(name, value, minimum=1)
+    if value > MAX_RANKS:
+        raise ValueError(f"{name} must be at most {MAX_RANKS}, got {value}")
+    return value
+
+
+def check_ranks(name: str, ranks: IntArray, world_size: int) -> None:
+    if (index := first_true((ranks < 0) | (ranks >= world_size))) is not None:
+        raise ValueError(f"{name}[{index}] = {ranks[index]} is outside a world of {world_size} ranks")

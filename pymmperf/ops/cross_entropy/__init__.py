@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pymmperf.backend.flag import requested_backend
-from pymmperf.ops.checks import as_float, as_int, check_tensor
+from pymmperf.ops.checks import as_float, as_int, check_tensor, same_shape
 from pymmperf.ops.cross_entropy.autograd import differentiable_loss
 from pymmperf.ops.cross_entropy.chunks import Settings
 
@@ -58,8 +58,8 @@ def linear_cross_entropy(
         raise ValueError(f"label_smoothing must be in [0, 1], got {label_smoothing}")
     if (z_loss := as_float("z_loss", z_loss)) < 0:
         raise ValueError(f"z_loss must not be negative, got {z_loss}")
-    if softcap is not None and (softcap := as_float("softcap", softcap)) <= 0:
-        raise ValueError(f"softcap must be positive or None, got {softcap}")
+    if softcap is not None and not 1e-30 < (softcap := as_float("softcap", softcap)) < 1e30:
+        raise ValueError(f"softcap must be None, or positive and within fp32's range, got {softcap}")
     settings = Settings(
         reduction,
         as_int("ignore_index", ignore_index),
@@ -88,14 +88,14 @@ def _check_shapes(
         raise ValueError(f"weight must be [vocabulary > 0, width], got shape {list(weight.shape)}")
     if hidden.dim() == 0 or hidden.shape[-1] != weight.shape[1]:
         raise ValueError(f"hidden has shape {list(hidden.shape)}, but weight has width {weight.shape[1]}")
-    if labels.shape != hidden.shape[:-1]:
+    if not same_shape(labels.shape, hidden.shape[:-1]):
         raise ValueError(f"labels has shape {list(labels.shape)}, but hidden has shape {list(hidden.shape)}")
     if labels.dtype not in _INTEGERS:
-        raise TypeError(f"labels must hold integers, got {labels.dtype}")
+        raise TypeError(f"labels must be int64, int32, int16, int8 or uint8, got {labels.dtype}")
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"bias has shape {list(bias.shape)}, but weight has {weight.shape[0]} rows")
     if token_weights is not None:
-        if token_weights.shape != labels.shape:
+        if not same_shape(token_weights.shape, labels.shape):
             raise ValueError(
                 f"token_weights has shape {list(token_weights.shape)}, but labels has {list(labels.shape)}"
             )

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from pymmperf.ops.checks import has_tangent
 from pymmperf.ops.cross_entropy.chunks import Settings, run_chunks
 from pymmperf.ops.cross_entropy.head import accumulation_dtype
 
@@ -42,10 +43,10 @@ def _fake(*inputs: Any) -> tuple[Tensor, ...]:
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:5])
-    ctx.made, ctx.settings = inputs[6], inputs[7:]
-    ctx.gradients = output[1:]
-    ctx.mark_non_differentiable(*ctx.gradients)
+    # Saved like any activation, so that checkpointing and offloading can free the gradients too.
+    ctx.save_for_backward(*inputs[:5], *output[1:])
+    ctx.ready, ctx.settings = inputs[6], inputs[7:]
+    ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
@@ -54,16 +55,18 @@ def _backward(ctx: Any, upstream: Tensor | None, *_: Any) -> tuple[Tensor | None
     if upstream is None:
         return None, None, None, *no_gradients
     needed = list(ctx.needs_input_grad[:3])
-    inputs = ctx.saved_tensors
-    # Dropping our reference lets autograd adopt each buffer as `.grad` instead of copying it.
-    gradients, ctx.gradients = ctx.gradients, None
+    saved = ctx.saved_tensors
+    inputs, gradients = saved[:5], saved[5:]
     with torch.no_grad():
-        if gradients is None or any(need and not made for need, made in zip(needed, ctx.made, strict=True)):
+        if any(need and not ready for need, ready in zip(needed, ctx.ready, strict=True)):
             gradients = _operator(*inputs, upstream, needed, *ctx.settings)[1:]
         elif type(upstream) is not Tensor:  # Being traced: the compiler decides which buffers to reuse.
             gradients = [gradient * upstream for gradient in gradients]
-        elif not upstream.is_cpu or upstream.item() != 1:
-            gradients = [gradient.mul_(upstream) for gradient in gradients]
+        else:
+            # Autograd adopts these aliases as `.grad` without a copy, so a second backward has to recompute.
+            gradients, ctx.ready = [gradient.data for gradient in gradients], [False] * 3
+            if not upstream.is_cpu or upstream.item() != 1:
+                gradients = [gradient.mul_(upstream) for gradient in gradients]
     if torch.is_grad_enabled():
         gradients = [_FirstDerivativeOnly.apply(gradient, upstream, *inputs[:3]) for gradient in gradients]
     return *[gradient if need else None for gradient, need in zip(gradients, needed, strict=True)], *no_gradients
@@ -106,6 +109,8 @@ def differentiable_loss(
     settings: Settings,
 ) -> Tensor:
     operands = (hidden, weight, bias)
+    if any(tensor is not None and has_tangent(tensor) for tensor in (*operands, token_weights)):
+        raise NotImplementedError("linear_cross_entropy does not support forward-mode differentiation")
     dtypes = [settings.operand_dtype, *[tensor.dtype for tensor in operands if tensor is not None]]
     in_forward = torch.is_grad_enabled() and settings.reduction != "none" and torch.float16 not in dtypes
     wanted = [in_forward and tensor is not None and tensor.requires_grad for tensor in operands]

@@ -9,12 +9,15 @@ from torch import Tensor
 from pymmperf.backend.flag import native_module
 from pymmperf.ops.cross_entropy.head import Head, accumulation_dtype
 from pymmperf.ops.cross_entropy.kernels import FallbackKernels, Kernels, NativeKernels
+from pymmperf.ops.cross_entropy.tokens import CountedTokens, unravel
 from pymmperf.ops.cross_entropy.workspace import Workspace
 
-# Indices, labels, weights and losses, with their temporaries.
-_BOOKKEEPING_BYTES_PER_TOKEN = 48
+# Statistics, factors, indices and losses, with their temporaries.
+_VALUES_PER_ROW = 48
 # The gathered hidden state and its gradient, each in up to three dtypes.
 _COPIES_PER_HIDDEN_ROW = 5
+# Longer chunks are no faster.
+_MOST_ROWS = 16384
 
 
 class Settings(NamedTuple):
@@ -43,42 +46,43 @@ def run_chunks(
     is_native = native_module(settings.backend, hidden.device.type) is not None
     workspace = Workspace(hidden.device, huge_pages=is_native and hidden.is_cpu)
     kernels: Kernels = NativeKernels(settings.softcap) if is_native else FallbackKernels(settings.softcap, workspace)
-    rows, row_labels, row_weights = _select_rows(labels, token_weights, vocabulary, dtype, settings)
-    row_upstream = row_weights
-    if upstream is not None:
-        row_upstream = row_weights * (upstream.reshape(-1)[rows] if settings.reduction == "none" else upstream)
-
-    head = Head(weight, bias, settings.operand_dtype, workspace, tile_bytes=settings.workspace_bytes // 8)
-    chunk_rows = _chunk_rows(len(rows), labels.numel(), weight.shape, head, kernels, settings)
-    losses = row_weights.new_empty(len(rows))
+    budget = settings.workspace_bytes
+    tokens = CountedTokens(labels, token_weights, settings.ignore_index, vocabulary, dtype, budget // 16)
+    head = Head(weight, bias, settings.operand_dtype, workspace, tile_bytes=budget // 8)
+    chunk_count = _chunk_count(tokens, weight.shape, head, kernels, budget)
+    chunk_rows = max(1, -(-tokens.count // chunk_count))
+    per_token = settings.reduction == "none"
+    loss = hidden.new_zeros(labels.shape if per_token else (chunk_count,), dtype=dtype)
     wants_hidden, wants_weight, wants_bias = wanted
     hidden_gradient = workspace.allocate(hidden.shape, hidden.dtype).zero_() if wants_hidden else None
 
-    for start in range(0, len(rows), chunk_rows):
-        chunk = slice(start, start + chunk_rows)
-        states = head.as_operand("states", _gather_rows(hidden, rows[chunk], workspace))
+    for chunk, rows in enumerate(tokens.chunks(chunk_rows)):
+        row_labels, row_weights = tokens.labels(rows), tokens.weights(rows)
+        if settings.reduction == "mean":
+            row_weights = torch.where(tokens.total_weight == 0, 0, row_weights / tokens.total_weight)
+        states = head.as_operand("states", _gather_rows(hidden, rows, workspace))
         logits = head.logits(states)
-        statistics = kernels.statistics(logits, row_labels[chunk])
-        losses[chunk] = _row_losses(statistics, vocabulary, settings)
+        statistics = kernels.statistics(logits, row_labels)
+        losses = row_weights * _row_losses(statistics, vocabulary, settings)
+        if per_token:
+            loss.view(-1).index_copy_(0, rows, losses)
+        else:
+            loss[chunk] = losses.sum()
         if not any(wanted):
             continue
-        factors = _gradient_factors(statistics, row_upstream[chunk], vocabulary, settings)
-        kernels.gradient_(logits, row_labels[chunk], factors)
+
+        if upstream is not None:
+            row_weights = row_weights * (upstream.take(rows) if per_token else upstream)
+        kernels.gradient_(logits, row_labels, _gradient_factors(statistics, row_weights, vocabulary, settings))
         if hidden_gradient is not None:
             by_token = hidden_gradient.view(labels.numel(), hidden.shape[-1])
-            by_token.index_copy_(0, rows[chunk], head.hidden_gradient(logits, hidden.dtype))
+            by_token.index_copy_(0, rows, head.hidden_gradient(logits, hidden.dtype))
         if wants_weight:
-            head.add_weight_gradient(logits, states, is_last=chunk.stop >= len(rows))
+            head.add_weight_gradient(logits, states, is_last=(chunk + 1) * chunk_rows >= tokens.count)
         if wants_bias:
             head.add_bias_gradient(logits)
 
-    losses *= row_weights
-    if settings.reduction == "none":
-        loss = losses.new_zeros(labels.shape)
-        loss.view(-1).index_copy_(0, rows, losses)
-    else:
-        loss = losses.sum()
-    return loss, [
+    return loss if per_token else loss.sum(), [
         hidden_gradient,
         _or_zeros(head.weight_gradient, weight) if wants_weight else None,
         _or_zeros(head.bias_gradient, bias) if wants_bias and bias is not None else None,
@@ -89,43 +93,17 @@ def _or_zeros(gradient: Tensor | None, parameter: Tensor) -> Tensor:
     return parameter.new_zeros(parameter.shape) if gradient is None else gradient.to(parameter.dtype)
 
 
-def _select_rows(
-    labels: Tensor, token_weights: Tensor | None, vocabulary: int, dtype: torch.dtype, settings: Settings
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The tokens that count: their flat indices, their labels, and their weights after normalisation."""
-    flat = labels.reshape(-1).long()
-    counts = flat != settings.ignore_index
-    outside = counts & ((flat < 0) | (flat >= vocabulary))
-    if outside.any():
-        position = outside.view(labels.shape).nonzero()[0].tolist()
-        raise IndexError(
-            f"labels{position} = {int(labels[tuple(position)])} is outside the vocabulary [0, {vocabulary}) "
-            f"and is not ignore_index={settings.ignore_index}"
-        )
-    if token_weights is not None:
-        counts &= token_weights.reshape(-1) != 0
-    rows = counts.nonzero().squeeze(1)
-    weights = torch.ones_like(rows, dtype=dtype) if token_weights is None else token_weights.reshape(-1)[rows].to(dtype)
-    if settings.reduction == "mean":
-        total = weights.sum()
-        weights = torch.where(total == 0, 0, weights / total)
-    return rows, flat[rows], weights
-
-
-def _chunk_rows(
-    rows: int, tokens: int, weight_shape: Sequence[int], head: Head, kernels: Kernels, settings: Settings
-) -> int:
-    """The fewest equal chunks that fit the budget: each chunk reads the whole weight twice."""
+def _chunk_count(tokens: CountedTokens, weight_shape: Sequence[int], head: Head, kernels: Kernels, budget: int) -> int:
+    """The fewest that fit the budget: each chunk reads the whole weight twice."""
     vocabulary, width = weight_shape
-    budget, sum_bytes = settings.workspace_bytes, accumulation_dtype(head.dtype).itemsize
-    row_bytes = vocabulary * (head.dtype.itemsize + kernels.scratch_bytes_per_logit(head.dtype))
-    row_bytes += width * sum_bytes * _COPIES_PER_HIDDEN_ROW + 32 * sum_bytes
+    sum_bytes = accumulation_dtype(head.dtype).itemsize
     if (logit_bytes := vocabulary * sum_bytes) > budget:
         raise ValueError(f"workspace_bytes={budget} is less than the {logit_bytes} bytes of one token's logits")
+    row_bytes = vocabulary * (head.dtype.itemsize + kernels.scratch_bytes_per_logit(head.dtype))
+    row_bytes += sum_bytes * (width * _COPIES_PER_HIDDEN_ROW + _VALUES_PER_ROW)
     # An eighth is left to the matrix library, for its own buffers.
-    free = budget - budget // 8 - head.tile_bytes - min(tokens * _BOOKKEEPING_BYTES_PER_TOKEN, budget // 2)
-    chunks = -(-rows // max(1, free // row_bytes))
-    return -(-rows // chunks) if chunks else 1
+    free = budget - budget // 8 - head.tile_bytes - tokens.bytes
+    return max(1, -(-tokens.count // min(_MOST_ROWS, max(1, free // row_bytes))))
 
 
 def _gather_rows(hidden: Tensor, rows: Tensor, workspace: Workspace) -> Tensor:
@@ -133,11 +111,7 @@ def _gather_rows(hidden: Tensor, rows: Tensor, workspace: Workspace) -> Tensor:
     if hidden.dim() <= 2 or hidden.is_contiguous():
         return torch.index_select(torch.atleast_2d(hidden).flatten(0, -2), 0, rows, out=out)
     # Flattening a slice such as hidden[:, :-1] would copy all of it.
-    index: list[Tensor] = []
-    for size in reversed(hidden.shape[:-1]):
-        index.insert(0, rows % size)
-        rows = rows // size
-    return torch.ops.aten.index.Tensor_out(hidden, index, out=out)
+    return torch.ops.aten.index.Tensor_out(hidden, unravel(rows, hidden.shape[:-1]), out=out)
 
 
 def _row_losses(statistics: Tensor, vocabulary: int, settings: Settings) -> Tensor:

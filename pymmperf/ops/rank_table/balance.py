@@ -8,10 +8,17 @@ import torch
 from torch import Tensor
 
 from pymmperf.backend.flag import native_module, requested_backend
-from pymmperf.ops.checks import IntArray, Integers, as_float, as_int, as_int_array, checked_total, first_true
+from pymmperf.ops.checks import (
+    IntArray,
+    Integers,
+    as_float,
+    as_int,
+    as_int_array,
+    as_world_size,
+    check_ranks,
+    checked_total,
+)
 from pymmperf.ops.rank_table import fallback_balance
-
-MAX_RANKS = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,18 +35,6 @@ class Plan:
     """max(mean load, largest cost): no plan has a lighter busiest rank."""
     moved_share: float
     """The share of the summed sizes that changes rank."""
-
-
-def as_world_size(name: str, value: int) -> int:
-    value = as_int(name, value, minimum=1)
-    if value > MAX_RANKS:
-        raise ValueError(f"{name} must be at most {MAX_RANKS}, got {value}")
-    return value
-
-
-def check_ranks(name: str, ranks: IntArray, world_size: int) -> None:
-    if (index := first_true((ranks < 0) | (ranks >= world_size))) is not None:
-        raise ValueError(f"{name}[{index}] = {ranks[index]} is outside a world of {world_size} ranks")
 
 
 def sum_by_rank(values: IntArray, ranks: IntArray, world_size: int) -> IntArray:

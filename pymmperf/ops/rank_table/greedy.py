@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from pymmperf.backend.flag import native_module, requested_backend
-from pymmperf.ops.checks import IntArray, Integers, as_int, as_int_array
+from pymmperf.ops.checks import IntArray, Integers, as_int, as_int_array, as_world_size
 from pymmperf.ops.rank_table import fallback_greedy
-from pymmperf.ops.rank_table.balance import as_world_size
 
 _LENGTH_COLUMN = 2
 _MAX_DIST_SORT_RANKS = 1 << 14  # Its result has ranks² entries.

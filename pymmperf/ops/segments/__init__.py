@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pymmperf.backend.flag import requested_backend
-from pymmperf.ops.checks import Integers, as_int, check_real, check_tensor, wrap_dim
+from pymmperf.ops.checks import INT64_MAX, Integers, as_int, check_real, check_tensor, wrap_dim
 from pymmperf.ops.segments import tables
 from pymmperf.ops.segments.copy import copy_segments, is_traced
 
@@ -71,10 +71,11 @@ def _as_fill(fill: Any, dtype: torch.dtype) -> Any:
         return fill
     check_real("fill", fill)
     if dtype.is_floating_point or dtype.is_complex:
-        if not torch.finfo(dtype).max < abs(fill) < float("inf"):
+        has_infinity = dtype.itemsize > 1 or dtype == torch.float8_e5m2
+        if not abs(fill) > torch.finfo(dtype).max or (has_infinity and abs(fill) == float("inf")):
             return float(fill)
     else:
         low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-        if low <= fill <= high and fill == int(fill):
+        if low <= fill <= min(high, INT64_MAX) and fill == int(fill):
             return int(fill)
     raise ValueError(f"fill={fill} cannot be stored in {dtype}")

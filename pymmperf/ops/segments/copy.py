@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pymmperf.backend.flag import native_module
+from pymmperf.ops.checks import has_tangent
 from pymmperf.ops.segments import fallback
 
 
@@ -80,6 +81,6 @@ def copy_segments(x: Tensor, *arguments: Any) -> Tensor:
     """`_copy` with autograd, by the cheapest way that suits `x`."""
     if is_traced(x):
         return _operator(x, *arguments)
-    if x.requires_grad:
+    if x.requires_grad or has_tangent(x):
         return _EagerCopy.apply(x, *arguments)
     return _copy(x, *arguments)

@@ -15,6 +15,14 @@ from pymmperf.ops.checks import as_int_array
 from pymmperf.ops.segments import fallback
 
 
+def _as_host_tensor(name: str, values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.cpu()
+    if torch.compiler.is_compiling():
+        return torch.tensor(values, device="cpu")  # Unlike as_tensor, this keeps symbolic integers symbolic.
+    return torch.tensor(as_int_array(name, values), device="cpu")
+
+
 def _table_builder(name: str, array_names: tuple[str, ...], scalars: str) -> Callable[..., tuple[Tensor, int]]:
     """A function (traced, *arrays, *scalars, backend) over the planner `name` of either back end."""
     array_count = len(array_names)
@@ -46,7 +54,7 @@ def _table_builder(name: str, array_names: tuple[str, ...], scalars: str) -> Cal
     def builder(traced: bool, *arguments: Any) -> tuple[Tensor, int]:
         if not traced:
             return build(*arguments)
-        arrays = [torch.as_tensor(array, device="cpu") for array in arguments[:array_count]]
+        arrays = list(map(_as_host_tensor, array_names, arguments[:array_count]))
         table, sized = operator(*arrays, *arguments[array_count:])
         return table, sized.shape[0]
 

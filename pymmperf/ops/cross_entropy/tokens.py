@@ -1,0 +1,75 @@
+"""Finding the tokens that count towards the loss, in memory that does not grow with their number."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+# Indices, labels, weights and masks, with their temporaries.
+_BYTES_PER_TOKEN = 64
+_SMALLEST_BLOCK = 256
+
+
+class CountedTokens:
+    """Those with a label and a weight other than 0, by flat index. The labels are read a block at a time."""
+
+    def __init__(
+        self,
+        labels: Tensor,
+        token_weights: Tensor | None,
+        ignore_index: int,
+        vocabulary: int,
+        dtype: torch.dtype,
+        budget_bytes: int,
+    ) -> None:
+        self._labels, self._weights, self._ignore_index, self._dtype = labels, token_weights, ignore_index, dtype
+        self._block = max(_SMALLEST_BLOCK, budget_bytes // _BYTES_PER_TOKEN)
+        self.bytes = min(labels.numel(), self._block) * _BYTES_PER_TOKEN
+        self.count, self.total_weight = 0, labels.new_zeros((), dtype=dtype)
+        for indices, block_labels, counts in self._blocks():
+            outside = (block_labels != ignore_index) & ((block_labels < 0) | (block_labels >= vocabulary))
+            faults, count = torch.stack([outside.sum(), counts.sum()]).tolist()
+            if faults:
+                position = [int(i) for i in unravel(indices[outside][0], labels.shape)]
+                raise IndexError(
+                    f"labels{position} = {int(block_labels[outside][0])} is outside the vocabulary [0, {vocabulary}) "
+                    f"and is not ignore_index={ignore_index}"
+                )
+            self.count += count
+            self.total_weight += torch.where(counts, self.weights(indices), 0).sum()
+
+    def labels(self, indices: Tensor) -> Tensor:
+        return self._labels.take(indices).long()
+
+    def weights(self, indices: Tensor) -> Tensor:
+        if self._weights is None:
+            return torch.ones_like(indices, dtype=self._dtype)
+        return self._weights.take(indices).to(self._dtype)
+
+    def _blocks(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Each block's indices, its labels, and which of its tokens count."""
+        tokens = self._labels.numel()
+        for start in range(0, tokens, self._block):
+            indices = torch.arange(start, min(start + self._block, tokens), device=self._labels.device)
+            labels = self.labels(indices)
+            counts = labels != self._ignore_index
+            yield indices, labels, counts if self._weights is None else counts & (self.weights(indices) != 0)
+
+    def chunks(self, size: int) -> Iterator[Tensor]:
+        """The indices, `size` at a time; only the last chunk may be shorter."""
+        waiting = self._labels.new_empty(0, dtype=torch.int64)
+        for indices, _, counts in self._blocks():
+            waiting = torch.cat([waiting, indices[counts]])
+            while len(waiting) >= size:
+                yield waiting[:size]
+                waiting = waiting[size:]
+        if len(waiting):
+            yield waiting
+
+
+def unravel(indices: Tensor, shape: torch.Size) -> list[Tensor]:
+    coordinates: list[Tensor] = []
+    for size in reversed(shape):
+        coordinates.insert(0, indices % size)
+        indices = indices // size
+    return coordinates
