@@ -101,6 +101,7 @@ def case_one_ranks_fault_is_raised_on_all():
 def case_separate_groups_keep_members_and_time_out():
     everyone = separate_group(None)
     assert everyone is not dist.group.WORLD and everyone.size() == WORLD_SIZE and _timeout(everyone) == GROUP_TIMEOUT
+    assert separate_group(dist.group.WORLD) is everyone
     outer, middle = dist.new_group([0, 2]), dist.new_group([1])
     total = torch.tensor(dist.get_rank())
     dist.all_reduce(total, group=separate_group(middle if dist.get_rank() == 1 else outer))

@@ -141,6 +141,37 @@ def test_code_that_needs_logits_gets_them(change, reason):
         assert_same_step(model, stock, **BATCH)
 
 
+def add_z_loss(output):
+    output.loss = output.loss + 0.1 * output.logits.logsumexp(-1).square().mean()
+    return output
+
+
+@pytest.mark.parametrize("by_subclass", [False, True])
+def test_a_forward_of_the_users_own_gets_logits_and_its_arguments(by_subclass):
+    model, stock = tiny_model(), tiny_model()
+    base = type(model)
+
+    class WithZLoss(base):
+        def forward(self, *args, **kwargs):
+            return add_z_loss(super().forward(*args, **kwargs))
+
+    for each in (model, stock):
+        if by_subclass:
+            each.__class__ = WithZLoss
+        else:
+            each.forward = lambda *args, each=each, **kwargs: add_z_loss(base.forward(each, *args, **kwargs))
+    patch_model(model)
+    ids = make_batch(1)["input_ids"]
+    with pytest.warns(RuntimeWarning, match="forward of its own"):
+        torch.testing.assert_close(model(ids, labels=ids).loss, stock(ids, labels=ids).loss)
+
+
+def test_patching_before_the_ranks_have_joined_warns(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.warns(RuntimeWarning, match="before init_process_group"):
+        patch_model(tiny_model())
+
+
 def test_the_cost_model_counts_the_encoders_multiply_adds():
     from torch.utils.flop_counter import FlopCounterMode
 

@@ -143,7 +143,7 @@ def case_unusual_inputs_on_one_rank():
 
     model, reference = patched(), tiny_model()
     batches = batches_of(0, STEPS[1])
-    pixels = batches[1]["pixel_values"].requires_grad_()
+    pixels = batches[1]["pixel_values"] = batches[1]["pixel_values"][None].requires_grad_()
     batches[1]["image_cu_seqlens"] = get_vision_cu_seqlens(batches[1]["image_grid_thw"])
     sum(reference(**batch).loss for batch in batches).backward()
     expected, pixels.grad = pixels.grad, None
@@ -156,12 +156,16 @@ def case_unusual_inputs_on_one_rank():
         torch.testing.assert_close(pixels.grad, expected)
 
 
-def case_one_ranks_bad_images_raise_on_both():
+def case_one_ranks_bad_batch_raise_on_both():
     model, batch = patched(), batches_of(0, UNEVEN)[dist.get_rank()]
     faults = [
         ({"pixel_values": torch.zeros(7, PATCH_WIDTH)}, ValueError, r"rank 1 .* \[7, 24\], .* \[8, 24\]"),
-        ({"image_grid_thw": None}, TypeError, r"rank 1 .* grid_thw must be a tensor"),
+        ({"image_grid_thw": None}, TypeError, r"rank 1 .* image_grid_thw must be a tensor"),
         ({"image_grid_thw": torch.tensor([[1, 1, 8]])}, ValueError, r"rank 1 .* multiples of 2"),
+        ({"pixel_values": torch.empty(0, PATCH_WIDTH)}, ValueError, r"rank 1 .* \[0, 24\], .* \[8, 24\]"),
+        ({"image_grid_thw": torch.tensor([MEDIUM])}, ValueError, r"rank 1 .* 2 places .* describes 6"),
+        ({"labels": batch["labels"].clamp(min=500)}, IndexError, r"rank 1 .* labels holds 500"),
+        ({"labels": batch["labels"][:, 1:]}, ValueError, r"rank 1 .* labels has shape"),
         ({"pixel_values": [1.0]}, TypeError, r"rank 1 .* pixel_values must be a tensor"),
     ]
     for change, kind, pattern in faults:

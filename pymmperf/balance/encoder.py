@@ -65,10 +65,8 @@ class _Hooks:
 
         device = patches.device if isinstance(patches, Tensor) else next(encoder.parameters()).device
         reports = self._exchange.gather(lambda: self._report(patches, grid), device)
-        if others_dtypes := [rank for rank, report in enumerate(reports) if report[0] != reports[0][0]]:
-            raise TypeError(
-                f"the patches of ranks 0 and {others_dtypes[0]} differ in dtype; here it is {patches.dtype}"
-            )
+        if unlike := [rank for rank, report in enumerate(reports) if report[0] != reports[0][0]]:
+            raise TypeError(f"the patches of ranks 0 and {unlike[0]} differ in dtype; here it is {patches.dtype}")
         if any(report[1] for report in reports) and not patches.requires_grad:
             patches = patches.detach().requires_grad_()  # Then this rank joins the backward exchange too.
         grids = np.concatenate([report[2:] for report in reports]).reshape(-1, 3)
@@ -78,7 +76,10 @@ class _Hooks:
         plan = plan_balance(description.costs(grids), owners, group.size(), sizes=sizes)
         self._route = Route(owners, plan.destinations, group)
         self._feature_rows = sizes // description.merge**2
-        patches, grids = self._route.send(patches, sizes), grids[self._route.received]
+        patches, grids = (
+            self._route.send(patches.reshape(-1, description.patch_width), sizes),
+            grids[self._route.received],
+        )
         if len(grids) == 0:
             # Encoders refuse empty input, and DDP and FSDP2 need every rank to use every parameter.
             grids = np.array([[1, description.merge, description.merge]])
@@ -109,6 +110,6 @@ class _Hooks:
                     f"{name}[{index}] = {[t, h, w]} must be positive, with h and w multiples of {description.merge}"
                 )
         expected = [sum(t * h * w for t, h, w in grids.tolist()), description.patch_width]
-        if list(patches.shape) != expected:
+        if patches.numel() != expected[0] * expected[1]:
             raise ValueError(f"the patches have shape {list(patches.shape)}, but {name} describes {expected}")
         return [zlib.crc32(str(patches.dtype).encode()), patches.requires_grad, *grids.reshape(-1).tolist()]

@@ -1,6 +1,7 @@
 """The exchange of sizes that comes before a plan, and that carries one rank's fault to all."""
 
 from collections.abc import Callable
+from typing import NoReturn
 
 import numpy as np
 import numpy.typing as npt
@@ -25,6 +26,9 @@ class SizeExchange:
 
     def __deepcopy__(self, memo: dict[int, object]) -> "SizeExchange":
         return self  # A process group cannot be copied; copies of a model share it.
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a model that is balanced across ranks cannot be pickled; save its state_dict() instead")
 
     def gather(self, describe: Callable[[], npt.ArrayLike], device: torch.device) -> list[IntArray]:
         """Each rank's result of `describe()`. If it raises on any rank, all raise the lowest such rank's error."""

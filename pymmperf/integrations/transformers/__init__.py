@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import os
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -40,13 +42,17 @@ def patch_model(
     Args:
         model: a `Qwen2_5_VLForConditionalGeneration`, or a wrapper around one.
         dp_group: the ranks that share images. The default is all ranks, or none without torch.distributed.
+            Under FSDP2 it must hold every rank that the encoder is sharded over.
         cp_group: must be None or a single rank; context parallelism is not supported.
-        balance_encoder: share images and videos among the ranks by their cost. All ranks then have to make
-            equally many training calls, as under DDP.
+        balance_encoder: share images and videos among the ranks by their cost. All ranks of the group then
+            have to make equally many training calls, which rules out DDP's `join`. In a step with no images on
+            any rank, a trainable encoder gets zero gradients rather than none, as default DDP requires.
         fuse_loss: use `linear_cross_entropy`. A training call with labels then returns `logits=None`.
         workspace_bytes: the fused loss's memory budget.
     """
     target = qwen2_5_vl.find_model(model)
+    if cp_group is not None and not isinstance(cp_group, dist.ProcessGroup):
+        raise TypeError(f"cp_group must be a process group or None, got {cp_group!r}")
     if cp_group is not None and cp_group.size() > 1:
         raise NotImplementedError(f"patch_model has no context parallelism, but cp_group has {cp_group.size()} ranks")
     workspace_bytes = as_int("workspace_bytes", workspace_bytes, minimum=1)
@@ -54,6 +60,8 @@ def patch_model(
     if balance_encoder and dist.is_initialized() and dist.get_world_size() > 1:
         group = separate_group(dp_group)
         exchange = SizeExchange(group) if group.size() > 1 else None
+    elif balance_encoder and not dist.is_initialized() and os.environ.get("WORLD_SIZE", "1") != "1":
+        warnings.warn("patch_model was called before init_process_group, so it balances nothing.", RuntimeWarning, 2)
     return PatchHandle(target, exchange, workspace_bytes if fuse_loss else None)
 
 
@@ -65,7 +73,11 @@ class PatchHandle:
             vars(model)[_HANDLE].remove()
         self._model, self._exchange, self._workspace_bytes = model, exchange, workspace_bytes
         self._stock_forward: Callable[..., Any] = model.forward
-        self._argument_names = list(inspect.signature(type(model).forward).parameters)[1:]
+        stock_class = qwen2_5_vl.stock_class(model)
+        # accelerate wraps forward for mixed precision, and keeps the original under this name.
+        unwrapped = vars(model).get("_original_forward", model.forward)
+        self._has_stock_forward = getattr(unwrapped, "__func__", None) is stock_class.forward
+        self._argument_names = _positional_names(type(model).forward) or _positional_names(stock_class.forward)
         # Trainer and generate read forward's signature to choose what to pass.
         forward = functools.update_wrapper(functools.partial(self._forward), self._stock_forward, updated=())
         self._overrides = [Override(model, "forward", forward), Override(model, _HANDLE, self)]
@@ -80,12 +92,21 @@ class PatchHandle:
         # A wrapper added after the patch may still call it once it is removed.
         if not model.training or not self._overrides:
             return self._stock_forward(*args, **kwargs)
-        inputs = dict(**dict(zip(self._argument_names, args, strict=False)), **kwargs)
+        positional = self._argument_names[: len(args)]
+        inputs = dict(zip(positional, args, strict=False)) | kwargs
         with ExitStack() as call:
             # Without gradients this is no training step, so the other ranks may not be making the call.
             if self._exchange is not None and torch.is_grad_enabled():
                 call.enter_context(equal_encoder_calls(model, inputs, self._exchange))
-            if self._workspace_bytes is None or inputs.get("labels") is None or not can_fuse(model):
-                return self._stock_forward(**inputs)
-            fused = call.enter_context(FusedLoss(model, inputs, self._workspace_bytes))
-            return fused.without_logits(self._stock_forward(**inputs))
+            fused = None
+            wants_loss = inputs.get("labels") is not None
+            if self._workspace_bytes is not None and wants_loss and can_fuse(model, self._has_stock_forward):
+                fused = call.enter_context(FusedLoss(model, inputs, self._workspace_bytes))
+            keywords = {name: inputs[name] for name in kwargs}
+            output = self._stock_forward(*map(inputs.get, positional), *args[len(positional) :], **keywords)
+            return output if fused is None else fused.without_logits(output)
+
+
+def _positional_names(method: Callable[..., Any]) -> list[str]:
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    return [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]

@@ -10,6 +10,7 @@ from torch import Tensor
 from pymmperf.balance.encoder import balanced
 from pymmperf.comm import SizeExchange
 from pymmperf.integrations.transformers import qwen2_5_vl
+from pymmperf.integrations.transformers.fused_loss import has_stock_loss
 from pymmperf.ops.checks import check_tensor
 
 
@@ -21,7 +22,7 @@ def equal_encoder_calls(model: Any, inputs: dict[str, Any], exchange: SizeExchan
     """
     encoder, embedding = qwen2_5_vl.vision_encoder(model), model.get_input_embeddings()
     description = qwen2_5_vl.describe_vision_encoder(model.config.vision_config)
-    missing = _take_census(encoder, inputs, exchange)
+    missing = _take_census(model, inputs, exchange)
 
     def add_empty_calls(embeddings: Tensor) -> Tensor:
         nonlocal missing
@@ -45,28 +46,56 @@ def equal_encoder_calls(model: Any, inputs: dict[str, Any], exchange: SizeExchan
         yield
 
 
-def _take_census(encoder: Any, inputs: dict[str, Any], exchange: SizeExchange) -> int:
-    """How many more calls than this rank the busiest rank makes."""
+def _take_census(model: Any, inputs: dict[str, Any], exchange: SizeExchange) -> int:
+    """How many more calls than this rank the busiest rank makes. A bad batch on one rank raises on all."""
+    encoder = qwen2_5_vl.vision_encoder(model)
 
-    def count_calls() -> list[int]:
-        if inputs.get("input_ids") is None and inputs.get("inputs_embeds") is None:
-            raise ValueError("the batch has neither input_ids nor inputs_embeds")
-        calls = 0
-        for pixels, grid in qwen2_5_vl.VISION_INPUTS:
-            if inputs.get(pixels) is None:
-                continue
-            check_tensor(pixels, inputs[pixels])
-            if inputs[pixels].numel() == 0:
-                inputs[pixels] = inputs[grid] = None  # The stock model refuses an empty batch of images.
-            elif inputs.get("mm_encoder_outputs") is not None:
-                raise ValueError(f"the batch has both {pixels} and mm_encoder_outputs")
-            else:
-                calls += 1
+    def report() -> list[int]:
+        _check_text(model, inputs)
         # DDP waits for every trainable parameter's gradient, even in a step with no images anywhere.
-        return [calls, any(parameter.requires_grad for parameter in encoder.parameters())]
+        least_calls = any(parameter.requires_grad for parameter in encoder.parameters())
+        return [_count_calls(model, inputs), least_calls]
 
-    device = next(
-        (value.device for value in map(inputs.get, ("input_ids", "inputs_embeds")) if value is not None), None
-    )
-    reports = exchange.gather(count_calls, device or encoder.device)
+    texts = [inputs.get("input_ids"), inputs.get("inputs_embeds")]
+    reports = exchange.gather(report, next((text.device for text in texts if isinstance(text, Tensor)), encoder.device))
     return int(max(report.max() for report in reports) - reports[exchange.group.rank()][0])
+
+
+def _check_text(model: Any, inputs: dict[str, Any]) -> None:
+    name = "input_ids" if inputs.get("inputs_embeds") is None else "inputs_embeds"
+    check_tensor(name, inputs.get(name))
+    if inputs.get("labels") is None or inputs.get("shift_labels") is not None or not has_stock_loss(model):
+        return
+    labels, vocabulary = inputs["labels"], model.config.text_config.vocab_size
+    check_tensor("labels", labels)
+    if inputs.get("logits_to_keep") is None and labels.numel() != inputs[name].shape[:2].numel():
+        raise ValueError(f"labels has shape {list(labels.shape)}, but {name} has shape {list(inputs[name].shape)}")
+    targets = labels[..., 1:]
+    outside = targets[(targets != inputs.get("ignore_index", -100)) & ((targets < 0) | (targets >= vocabulary))]
+    if len(outside):
+        raise IndexError(f"labels holds {int(outside[0])}, which is outside the vocabulary [0, {vocabulary})")
+
+
+def _count_calls(model: Any, inputs: dict[str, Any]) -> int:
+    """Also removes empty batches of images from `inputs`, since the stock model refuses them."""
+    calls = 0
+    for pixels, grid, token in qwen2_5_vl.VISION_INPUTS:
+        if inputs.get(pixels) is None:
+            continue
+        check_tensor(pixels, inputs[pixels])
+        if inputs.get("mm_encoder_outputs") is not None:
+            raise ValueError(f"the batch has both {pixels} and mm_encoder_outputs")
+        features = 0
+        if inputs[pixels].numel() > 0 or inputs.get(grid) is not None:
+            check_tensor(grid, inputs.get(grid))
+            patches = int(inputs[grid].prod(-1).sum()) if inputs[grid].numel() else 0
+            features = patches // model.config.vision_config.spatial_merge_size**2
+        if inputs.get("input_ids") is not None:
+            places = int((inputs["input_ids"] == getattr(model.config, token)).sum())
+            if places != features:
+                raise ValueError(f"input_ids has {places} places for {pixels}, but {grid} describes {features}")
+        if inputs[pixels].numel() == 0 and features == 0:
+            inputs[pixels] = inputs[grid] = None
+        else:
+            calls += 1
+    return calls

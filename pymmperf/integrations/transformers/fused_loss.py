@@ -10,17 +10,23 @@ from pymmperf.integrations.transformers.overrides import Override
 from pymmperf.ops.cross_entropy import linear_cross_entropy
 
 
-def can_fuse(model: Any) -> bool:
-    """Whether the head is a plain product followed by the stock loss. If not, warns with the reason."""
+def has_stock_loss(model: Any) -> bool:
     from transformers.loss.loss_utils import ForCausalLMLoss
 
+    return model.loss_function is ForCausalLMLoss
+
+
+def can_fuse(model: Any, has_stock_forward: bool) -> bool:
+    """Whether nothing but the stock loss reads the logits, and the head is a plain product. If not, warns why."""
     head = model.get_output_embeddings()
     hooks = [*head._forward_hooks.values(), *head._backward_hooks.values(), *head._backward_pre_hooks.values()]
-    if type(head).forward is not nn.Linear.forward or "forward" in vars(head):
+    if not has_stock_forward:
+        reason = "the model has a forward of its own, which may read the logits"
+    elif type(head).forward is not nn.Linear.forward or "forward" in vars(head):
         reason = f"the head, a {type(head).__module__}.{type(head).__name__}, has a forward of its own"
     elif any(not str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp") for hook in hooks):
         reason = "the head has hooks that expect logits"
-    elif model.loss_function is not ForCausalLMLoss:
+    elif not has_stock_loss(model):
         reason = "the model has a custom loss_function"
     else:
         return True

@@ -8,13 +8,21 @@ from pymmperf.balance.encoder import GridEncoder
 
 _CLASS_NAME = "Qwen2_5_VLForConditionalGeneration"
 
-# Each pair that is given makes one call of the vision encoder.
-VISION_INPUTS = (("pixel_values", "image_grid_thw"), ("pixel_values_videos", "video_grid_thw"))
+# Pixels, their grid, and the config's name for their token. Each that is given makes one call of the encoder.
+VISION_INPUTS = (
+    ("pixel_values", "image_grid_thw", "image_token_id"),
+    ("pixel_values_videos", "video_grid_thw", "video_token_id"),
+)
+
+
+def stock_class(module: nn.Module) -> Any:
+    """transformers' own class, if `module` is an instance of it."""
+    return next((base for base in reversed(type(module).__mro__) if base.__name__ == _CLASS_NAME), None)
 
 
 def find_model(model: nn.Module) -> nn.Module:
     for module in model.modules() if isinstance(model, nn.Module) else ():
-        if any(base.__name__ == _CLASS_NAME for base in type(module).__mro__):
+        if stock_class(module) is not None:
             return module
     raise TypeError(f"patch_model supports {_CLASS_NAME}, but model is a {type(model).__name__}")
 
