@@ -27,4 +27,4 @@ if importlib.util.find_spec("torch") is not None:
     commands["build_ext"] = recipe["build_command"]()
     extensions.append(recipe["extension"](Path("csrc")))
 
-setup(ext_modules=extensions, cmdclass=commands)
+setup(license="Apache-2.0", ext_modules=extensions, cmdclass=commands)

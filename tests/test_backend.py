@@ -165,6 +165,14 @@ def test_an_unusable_cache_is_named(built, monkeypatch, tmp_path):
         pymmperf.active_backend()
 
 
+def test_without_a_home_a_wheels_library_still_loads(built, monkeypatch):
+    monkeypatch.setenv("PYMMPERF_CACHE_DIR", "~no-such-user/cache")
+    with pymmperf.use_backend("auto"), pytest.warns(RuntimeWarning, match="set PYMMPERF_CACHE_DIR"):
+        assert pymmperf.active_backend() == "python"
+    copy_library(built, library.PACKAGE_FOLDER)
+    assert library.find_or_build().parent == library.PACKAGE_FOLDER
+
+
 def test_info_never_compiles(builds, capsys):
     assert main(["info"]) == 0 and "not built" in capsys.readouterr().out and not builds
 

@@ -19,7 +19,7 @@ _requested = os.environ.get("PYMMPERF_BACKEND", "").strip().lower() or "auto"
 _reported_causes: set[str] = set()
 
 
-def _check_name(name: str, argument: str) -> None:
+def check_name(name: str, argument: str) -> None:
     if name not in _NAMES:
         raise ValueError(f"{argument} must be 'auto', 'native' or 'python', got {name!r}")
 
@@ -31,7 +31,7 @@ def set_backend(name: str) -> None:
     where it can and otherwise warns once. A backward pass uses the back end of its forward pass.
     """
     global _requested
-    _check_name(name, "the backend name")
+    check_name(name, "the backend name")
     _requested = name
 
 
@@ -65,7 +65,7 @@ def native_module(backend: str, device_type: str = "cpu") -> ModuleType | None:
     """The loaded library if `backend` means native on this type of device, or None for the fallback."""
     if backend == "python":
         return None
-    _check_name(backend, "PYMMPERF_BACKEND")
+    check_name(backend, "PYMMPERF_BACKEND")
     try:
         if device_type not in _NATIVE_DEVICE_TYPES:
             raise NativeUnavailableError(f"There are no native kernels for {device_type} tensors.")

@@ -25,7 +25,9 @@ def cache_folder() -> Path:
     """Where the library for this torch, Python and source tree is cached."""
     root = os.environ.get("PYMMPERF_CACHE_DIR") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "pymmperf")
     key = hashlib.sha256(json.dumps(recipe.required_stamp()).encode()).hexdigest()[:16]
-    return Path(root).expanduser().absolute() / key
+    if os.path.expanduser(root).startswith("~"):  # No home, as in a container that runs under an arbitrary user.
+        raise NativeUnavailableError("there is no home directory for the cache; set PYMMPERF_CACHE_DIR.")
+    return Path(os.path.expanduser(root)).absolute() / key
 
 
 def compiler() -> str:
@@ -49,9 +51,16 @@ def defect(folder: Path) -> str | None:
     return None
 
 
+def _folders() -> list[Path]:
+    try:
+        return [PACKAGE_FOLDER, cache_folder()]
+    except NativeUnavailableError:
+        return [PACKAGE_FOLDER]
+
+
 def find() -> Path | None:
     """A usable library, from the wheel or from the cache."""
-    for folder in (PACKAGE_FOLDER, cache_folder()):
+    for folder in _folders():
         if defect(folder) is None:
             return folder / recipe.LIBRARY_NAME
     return None
@@ -59,7 +68,7 @@ def find() -> Path | None:
 
 def rejections() -> list[str]:
     """A sentence for each library that is present but unusable."""
-    present = [folder for folder in (PACKAGE_FOLDER, cache_folder()) if (folder / recipe.STAMP_NAME).exists()]
+    present = [folder for folder in _folders() if (folder / recipe.STAMP_NAME).exists()]
     return [f"The library in {folder} is unusable: {why}." for folder in present if (why := defect(folder))]
 
 

@@ -27,7 +27,11 @@ def info() -> None:
     _show("torch", f"{torch.__version__}, {torch.get_num_threads()} threads")
     _show("transformers", _version("transformers"))
     _show("compiler", shutil.which(library.compiler().split()[0]) or f"{library.compiler()} not found")
-    _show("cache", library.cache_folder())
+    try:
+        _show("cache", library.cache_folder())
+    except library.NativeUnavailableError as error:
+        _show("cache", error)
+    flag.check_name(flag.requested_backend(), "PYMMPERF_BACKEND")
     _show("backend flag", flag.requested_backend())
     for rejection in library.rejections():
         _show("skipped", rejection)
