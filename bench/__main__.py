@@ -40,7 +40,11 @@ def main() -> None:
     pymmperf.active_backend()  # Builds, or raises: a fallback must not be timed as native.
     header, results = report.environment(), []
     print(header["device"], header["versions"], "", sep="\n")
-    options.output.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        options.output.parent.mkdir(parents=True, exist_ok=True)
+        options.output.open("a").close()
+    except OSError as error:
+        parser.error(f"--output cannot be written: {error}")
     for name, make_case in tqdm(chosen.items(), desc="cases"):
         results.append(measure(name, make_case(), options.rounds))
         tqdm.write(report.table(results[-1]))

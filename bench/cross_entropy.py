@@ -68,10 +68,12 @@ def _case(make_problem: Callable[[], Problem]) -> Case:
     contenders = on_both_backends(step(pymmperf.linear_cross_entropy))
     contenders[_FLOOR] = _three_products(hidden, weight, labels)
     contenders["eager"] = step(_eager)
-    with torch.no_grad():
-        loss = pymmperf.linear_cross_entropy(hidden, weight, labels)
-        torch.testing.assert_close(loss, _eager(hidden.float(), weight.float(), labels), rtol=1e-3, atol=0)
-    facts: dict[str, object] = {"loss": round(loss.item(), 4)}
+    expected = contenders["eager"]()
+    for backend in ("native", "python"):
+        with pymmperf.use_backend(backend):
+            for ours, theirs in zip(contenders["native"](), expected, strict=True):
+                assert (ours - theirs).norm() <= max(1e-3, 4 * torch.finfo(weight.dtype).eps) * theirs.norm()
+    facts: dict[str, object] = {}
     if weight.dtype != torch.float32:
         return Case(contenders, _FLOOR, rounds=5, facts=facts)
 

@@ -41,7 +41,8 @@ def read_sizes(path: Path) -> np.ndarray:
         delimiter, lines = " ", [" ".join(line.split()) for line in lines]
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-    rows = [(line, row) for line, row in rows if any(row) and not row[0].startswith("#")]
+    # "#" starts a comment, but also a spreadsheet's error value such as #N/A, which must not vanish.
+    rows = [(line, row) for line, row in rows if any(row) and not re.match(r"#(?![A-Z/0-9]+[!?]?$)", row[0])]
 
     header = next((index for index, (_, row) in enumerate(rows) if _size_columns(row)), None)
     columns = (0, 1) if header is None else _size_columns(rows[header][1])
@@ -65,7 +66,8 @@ def _size_columns(row: list[str]) -> tuple[int, ...]:
 
 def _pixels(cell: str, path: Path, line: int) -> int:
     # Three zeros could be a thousands group, so "1.000" is refused rather than read as 1.
-    match = re.fullmatch(r"\+?(\d{1,9})([.,]0{1,2})?", cell)
-    if match is None or int(match[1]) == 0:
+    is_number = re.fullmatch(r"\+?(\d{1,9}([.,]0{1,2})?|\d([.,]\d+)?[eE]\+?0?\d)", cell)
+    pixels = float(cell.replace(",", ".")) if is_number else 0.0
+    if pixels < 1 or not pixels.is_integer():
         raise ValueError(f"{path}, line {line}: expected a positive whole number of pixels, such as 1024, got {cell!r}")
-    return int(match[1])
+    return int(pixels)

@@ -206,6 +206,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.steps < 1:
         parser.error(f"--steps must be at least 1, got {options.steps}")
+    if options.output and not options.output.parent.is_dir():
+        parser.error(f"--output: there is no folder {options.output.parent}")
     with pymmperf.use_backend("native"):
         pymmperf.active_backend()  # Compiles once, before the ranks start.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

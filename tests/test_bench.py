@@ -12,7 +12,7 @@ from tests.helpers import run_python
     "content",
     [
         b"width,height\n640,480\n28,1024\n",
-        b"640,480\r28,1024",
+        b"6.4E+02,480\r28,1024",
         b"640 480\n 28  1024\n",
         b'\xef\xbb\xbf"Width (px)"; "Height (px)"\r\n640,0; 480\r\n;\r\n28;1024\r\n',
         "width\theight\n640\t480\n28\t1024\n".encode("utf-16"),
@@ -31,6 +31,7 @@ def test_size_lists_as_people_save_them(tmp_path, content):
         ("width,height\n1,2\n3\n", "line 3.* ''"),
         ("width,height\n-1,2\n", "line 2.* '-1'"),
         ("width;height\n1.000;2\n", "line 2.* '1.000'"),
+        ("width,height\n#N/A,2\n", "line 2.* '#N/A'"),
         ("1,640,480\n", "line 1.* header"),
     ],
 )
