@@ -1,5 +1,8 @@
+import contextlib
+
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from pymmperf import zigzag_restore, zigzag_shard
 from tests.helpers import assert_same_bits, assert_same_error, golden
@@ -37,6 +40,13 @@ def test_empty_tensors(backend, shape):
     shard = zigzag_shard(x, rank=1, world_size=2)
     assert shard.shape == (shape[0] // 2, shape[1]) and zigzag_restore(x, world_size=2).shape == shape
     assert torch.autograd.grad(shard.sum(), x)[0].shape == shape
+
+
+def test_a_call_under_a_tracing_mode_does_not_spoil_later_calls(backend):
+    x = torch.arange(20.0)
+    with contextlib.suppress(Exception), FakeTensorMode(allow_non_fake_inputs=True):
+        zigzag_shard(x, rank=1, world_size=5)
+    assert zigzag_shard(x, rank=1, world_size=5).tolist() == [2, 3, 16, 17]
 
 
 def test_gradients(backend):

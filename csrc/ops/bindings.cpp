@@ -81,8 +81,10 @@ std::optional<at::Tensor> reverse_tensor_table(const at::Tensor& table) {
 }
 
 // Through the dispatcher, so that it reaches every device's kernel, the profiler and dispatch modes.
+// The rows of `source` are its `span` dimensions from `dim` on.
 at::Tensor dispatch_copy_segments(const at::Tensor& source, const at::Tensor& table, int64_t dim,
-                                  const std::vector<int64_t>& row_shape, py::handle fill, double scale) {
+                                  int64_t span, const std::vector<int64_t>& row_shape, py::handle fill,
+                                  double scale) {
   static const auto kernel = c10::Dispatcher::singleton()
                                  .findSchemaOrThrow("pymmperf_native::copy_segments", "")
                                  .typed<at::Tensor(const at::Tensor&, const at::Tensor&, int64_t,
@@ -97,7 +99,8 @@ at::Tensor dispatch_copy_segments(const at::Tensor& source, const at::Tensor& ta
   }
   const py::gil_scoped_release without_gil;
   const at::AutoDispatchBelowADInplaceOrView without_autograd;
-  return kernel.call(source, table, dim, row_shape, value, scale);
+  return kernel.call(span > 1 ? source.flatten(dim, dim + span - 1) : source, table, dim, row_shape, value,
+                     scale);
 }
 
 }  // namespace

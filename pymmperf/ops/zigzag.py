@@ -3,10 +3,12 @@
 Both functions are one pass over the data with the scale fused, and neither communicates.
 """
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
-from pymmperf.backend.flag import requested_backend
+from pymmperf.backend.flag import native_module, requested_backend
 from pymmperf.ops.checks import as_float, as_int, as_world_size, check_tensor, holds, wrap_dim
 from pymmperf.ops.segments import tables
 from pymmperf.ops.segments.copy import copy_segments, is_traced
@@ -30,17 +32,30 @@ def zigzag_restore(x: Tensor, *, world_size: int, dim: int = 0, scale: float = 1
 def _reorder(x: Tensor, rank: int | None, world_size: int, dim: int, scale: float) -> Tensor:
     check_tensor("x", x)
     dim, scale = wrap_dim(dim, x.dim()), as_float("scale", scale)
-    if x.dtype not in _SCALABLE and scale != 1:
+    if scale != 1 and x.dtype not in _SCALABLE:
         raise TypeError(f"scale={scale} needs a floating-point x, got {x.dtype}")
     length = x.shape[dim]
-    if not holds(length % (2 * world_size) == 0):
+    traced, divides = is_traced(x), length % (2 * world_size) == 0
+    if not (holds(divides) if traced else divides):
         raise ValueError(
             f"x has length {length} along dim {dim}, which is not a multiple of 2 * world_size = {2 * world_size}"
         )
-    block = length // (2 * world_size)
-    last = 2 * world_size - 1
-    blocks = [*range(0, last, 2), *range(last, 0, -2)] if rank is None else [rank, last - rank]
-    starts, backend = [index * block for index in blocks], requested_backend()
-    table, _ = tables.take(is_traced(x), starts, [block] * len(starts), length, backend)
-    rows = length if rank is None else 2 * block
+    backend = requested_backend()
+    table = None if traced else _cached_native_table(backend, rank, world_size, length)
+    if table is None:
+        table = _table(traced, backend, rank, world_size, length)
+    rows = length if rank is None else length // world_size
     return copy_segments(x, table, dim, 1, [rows], 0, scale, False, backend)
+
+
+def _table(traced: bool, backend: str, rank: int | None, world_size: int, length: int) -> Tensor:
+    """Of one rank's shard, or with no rank, of the restore."""
+    last, block = 2 * world_size - 1, length // (2 * world_size)
+    blocks = [*range(0, last, 2), *range(last, 0, -2)] if rank is None else [rank, last - rank]
+    return tables.take(traced, backend, [index * block for index in blocks], [block] * len(blocks), length)[0]
+
+
+@lru_cache(maxsize=256)
+def _cached_native_table(backend: str, rank: int | None, world_size: int, length: int) -> Tensor | None:
+    # The fallback's tables are not kept: a tracing mode may have wrapped them.
+    return _table(False, backend, rank, world_size, length) if native_module(backend) else None

@@ -22,7 +22,7 @@ def take_segments(x: Tensor, starts: Integers, lengths: Integers, *, dim: int = 
     """
     check_tensor("x", x)
     dim, backend = wrap_dim(dim, x.dim()), requested_backend()
-    table, rows = tables.take(is_traced(x), starts, lengths, x.shape[dim], backend)
+    table, rows = tables.take(is_traced(x), backend, starts, lengths, x.shape[dim])
     return copy_segments(x, table, dim, 1, [rows], 0, 1.0, False, backend)
 
 
@@ -38,7 +38,7 @@ def pad_segments(
     if length is not None:
         length = as_int("length", length, minimum=0)
     fill = _as_fill(fill, x.dtype)
-    table, longest = tables.pad(is_traced(x), lengths, x.shape[dim], length, _pads_left(side), backend)
+    table, longest = tables.pad(is_traced(x), backend, lengths, x.shape[dim], length, _pads_left(side))
     row_shape = [table.shape[0], longest if length is None else length]
     return copy_segments(x, table, dim, 1, row_shape, fill, 1.0, False, backend)
 
@@ -53,7 +53,7 @@ def unpad_segments(padded: Tensor, lengths: Integers, *, dim: int = 0, side: str
         raise ValueError(f"padded must have at least 2 dimensions, got shape {list(padded.shape)}")
     dim, backend = wrap_dim(dim, padded.dim() - 1), requested_backend()
     items, length = padded.shape[dim], padded.shape[dim + 1]
-    table, rows = tables.unpad(is_traced(padded), lengths, items, length, _pads_left(side), backend)
+    table, rows = tables.unpad(is_traced(padded), backend, lengths, items, length, _pads_left(side))
     return copy_segments(padded, table, dim, 2, [rows], 0, 1.0, False, backend)
 
 

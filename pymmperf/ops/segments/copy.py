@@ -32,13 +32,11 @@ def _copy(
     `reverse` reads the table from target to source, adding where runs overlap: the gradient of the copy.
     """
     kernels = native_module(backend, "cpu" if x.is_cpu else x.device.type) or fallback
-    if span > 1:
-        x = x.flatten(dim, dim + span - 1)
     if reverse:
         if (reversed_table := kernels.reverse_table(table)) is None:
             return fallback.add_segments_back(x, table, dim, row_shape, scale)
         table = reversed_table
-    return kernels.copy_segments(x, table, dim, row_shape, fill, scale)
+    return kernels.copy_segments(x, table, dim, span, row_shape, fill, scale)
 
 
 def _fake(x: Tensor, table: Tensor, dim: int, span: int, row_shape: Sequence[int], *_: Any) -> Tensor:

@@ -72,7 +72,10 @@ def _as_bits(x: Tensor) -> Tensor:
     return x.view(_INTEGERS_BY_SIZE.get(x.element_size(), x.dtype))
 
 
-def copy_segments(x: Tensor, table: Tensor, dim: int, row_shape: Sequence[int], fill: float, scale: float) -> Tensor:
+def copy_segments(
+    x: Tensor, table: Tensor, dim: int, span: int, row_shape: Sequence[int], fill: float, scale: float
+) -> Tensor:
+    x = x.flatten(dim, dim + span - 1)
     sources, targets, lengths = table.numpy().T
     rows = math.prod(row_shape)
     has_padding = lengths.sum() < rows

@@ -24,14 +24,14 @@ def _as_host_tensor(name: str, values: Any) -> Tensor:
 
 
 def _table_builder(name: str, array_names: tuple[str, ...], scalars: str) -> Callable[..., tuple[Tensor, int]]:
-    """A function (traced, *arrays, *scalars, backend) over the planner `name` of either back end."""
+    """A function (traced, backend, *arrays, *scalars) over the planner `name` of either back end."""
     array_count = len(array_names)
 
-    def build(*arguments: Any) -> tuple[Tensor, int]:
-        native = native_module(arguments[-1])
-        if native is not None and (result := getattr(native, name)(*arguments[:-1])) is not None:
+    def build(backend: str, *arguments: Any) -> tuple[Tensor, int]:
+        native = native_module(backend)
+        if native is not None and (result := getattr(native, name)(*arguments)) is not None:
             return result
-        arrays, rest = map(as_int_array, array_names, arguments), arguments[array_count:-1]
+        arrays, rest = map(as_int_array, array_names, arguments), arguments[array_count:]
         if native is not None:
             return getattr(native, name)(*[array.tolist() for array in arrays], *rest)
         table, size = getattr(fallback, name)(*arrays, *rest)
@@ -39,7 +39,7 @@ def _table_builder(name: str, array_names: tuple[str, ...], scalars: str) -> Cal
 
     # The size travels as the shape of an empty tensor, which is how a graph carries a data-dependent size.
     def implementation(*arguments: Any) -> tuple[Tensor, Tensor]:
-        table, size = build(*arguments)
+        table, size = build(arguments[-1], *arguments[:-1])
         return table, table.new_empty(size, 0)
 
     def fake(first_array: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -51,11 +51,11 @@ def _table_builder(name: str, array_names: tuple[str, ...], scalars: str) -> Cal
     operator = torch.library.custom_op(f"pymmperf::{name}", implementation, mutates_args=(), schema=schema)
     operator.register_fake(fake)
 
-    def builder(traced: bool, *arguments: Any) -> tuple[Tensor, int]:
+    def builder(traced: bool, backend: str, *arguments: Any) -> tuple[Tensor, int]:
         if not traced:
-            return build(*arguments)
+            return build(backend, *arguments)
         arrays = list(map(_as_host_tensor, array_names, arguments[:array_count]))
-        table, sized = operator(*arrays, *arguments[array_count:])
+        table, sized = operator(*arrays, *arguments[array_count:], backend)
         return table, sized.shape[0]
 
     return builder
