@@ -3,6 +3,7 @@
 // A copy of a few MiB empties the CPU's caches, after which torch.ops and NumPy conversions each cost a tenth
 // of the copy. These functions read tensors and lists directly instead.
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>
