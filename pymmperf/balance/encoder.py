@@ -76,10 +76,8 @@ class _Hooks:
         plan = plan_balance(description.costs(grids), owners, group.size(), sizes=sizes)
         self._route = Route(owners, plan.destinations, group)
         self._feature_rows = sizes // description.merge**2
-        patches, grids = (
-            self._route.send(patches.reshape(-1, description.patch_width), sizes),
-            grids[self._route.received],
-        )
+        patches = self._route.send(patches.reshape(-1, description.patch_width), sizes)
+        grids = grids[self._route.received]
         if len(grids) == 0:
             # Encoders refuse empty input, and DDP and FSDP2 need every rank to use every parameter.
             grids = np.array([[1, description.merge, description.merge]])

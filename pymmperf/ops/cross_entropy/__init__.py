@@ -59,7 +59,7 @@ def linear_cross_entropy(
     if (z_loss := as_float("z_loss", z_loss)) < 0:
         raise ValueError(f"z_loss must not be negative, got {z_loss}")
     if softcap is not None and not 1e-30 < (softcap := as_float("softcap", softcap)) < 1e30:
-        raise ValueError(f"softcap must be None, or positive and within fp32's range, got {softcap}")
+        raise ValueError(f"softcap must be None or between 1e-30 and 1e30, got {softcap}")
     settings = Settings(
         reduction,
         as_int("ignore_index", ignore_index),

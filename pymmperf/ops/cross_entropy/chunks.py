@@ -16,7 +16,7 @@ from pymmperf.ops.cross_entropy.workspace import Workspace
 _VALUES_PER_ROW = 48
 # The gathered hidden state and its gradient, each in up to three dtypes.
 _COPIES_PER_HIDDEN_ROW = 5
-# Longer chunks are no faster.
+# By this length, reading the weight once a chunk is a negligible part of the work.
 _MOST_ROWS = 16384
 
 

@@ -79,6 +79,6 @@ def copy_segments(x: Tensor, *arguments: Any) -> Tensor:
     """`_copy` with autograd, by the cheapest way that suits `x`."""
     if is_traced(x):
         return _operator(x, *arguments)
-    if x.requires_grad or has_tangent(x):
+    if x.requires_grad or has_tangent(x):  # The Function has no jvp, so torch refuses a tangent.
         return _EagerCopy.apply(x, *arguments)
     return _copy(x, *arguments)
