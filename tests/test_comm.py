@@ -9,12 +9,11 @@ import torch.distributed as dist
 
 import pymmperf
 from pymmperf.comm import Route, SizeExchange
-from pymmperf.comm.groups import _timeout, separate_group
+from pymmperf.comm.groups import separate_group, timeout_of
 from tests.helpers import assert_same_bits
 from tests.ranks import GROUP_TIMEOUT, Launch, list_cases
 
 WORLD_SIZE = 3
-CPU = torch.device("cpu")
 
 
 def random_routes(count):
@@ -82,7 +81,7 @@ def case_bad_routes_are_refused():
 def case_the_size_exchange_grows():
     exchange = SizeExchange(dist.group.WORLD, capacity=2)
     for lists in ([[1], [], [2, 3]], [[], list(range(50)), [-(2**63)]], [[], [], []]):
-        assert [found.tolist() for found in exchange.gather(lambda lists=lists: lists[dist.get_rank()], CPU)] == lists
+        assert [found.tolist() for found in exchange.gather(lambda lists=lists: lists[dist.get_rank()])] == lists
 
 
 def case_one_ranks_fault_is_raised_on_all():
@@ -94,13 +93,13 @@ def case_one_ranks_fault_is_raised_on_all():
         return [1]
 
     with pytest.raises(IndexError, match=r"on rank 1 of the group: größe 1$"):
-        exchange.gather(describe, CPU)
-    assert len(exchange.gather(list, CPU)) == WORLD_SIZE
+        exchange.gather(describe)
+    assert len(exchange.gather(list)) == WORLD_SIZE
 
 
 def case_separate_groups_keep_members_and_time_out():
     everyone = separate_group(None)
-    assert everyone is not dist.group.WORLD and everyone.size() == WORLD_SIZE and _timeout(everyone) == GROUP_TIMEOUT
+    assert everyone is not dist.group.WORLD and everyone.size() == WORLD_SIZE and timeout_of(everyone) == GROUP_TIMEOUT
     assert separate_group(dist.group.WORLD) is everyone
     outer, middle = dist.new_group([0, 2]), dist.new_group([1])
     total = torch.tensor(dist.get_rank())

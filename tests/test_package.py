@@ -30,12 +30,14 @@ def imported_modules(path):
 def test_imports_point_down_the_layers():
     package = ROOT / "pymmperf"
     assert {path.parent.name for path in package.glob("*/__init__.py")} == set(LAYERS)
+    helpers = {path.stem: path for path in package.glob("_[a-z]*.py")}
+    assert not [name for path in helpers.values() for name in imported_modules(path) if name.startswith("pymmperf")]
     for position, layer in enumerate(LAYERS):
         for path in (package / layer).rglob("*.py"):
             used = {
                 name.partition(".")[2].split(".")[0] for name in imported_modules(path) if name.startswith("pymmperf")
             }
-            assert used <= set(LAYERS[position:]), path
+            assert used <= {*LAYERS[position:], *helpers}, path
 
 
 def test_the_core_has_no_torch_headers():

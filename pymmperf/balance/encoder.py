@@ -63,8 +63,7 @@ class _Hooks:
         patches = args[0] if args else others.pop(description.patches_argument, None)
         grid = args[1] if len(args) > 1 else others.pop(description.grid_argument, None)
 
-        device = patches.device if isinstance(patches, Tensor) else next(encoder.parameters()).device
-        reports = self._exchange.gather(lambda: self._report(patches, grid), device)
+        reports = self._exchange.gather(lambda: self._report(patches, grid))
         if unlike := [rank for rank, report in enumerate(reports) if report[0] != reports[0][0]]:
             raise TypeError(f"the patches of ranks 0 and {unlike[0]} differ in dtype; here it is {patches.dtype}")
         if any(report[1] for report in reports) and not patches.requires_grad:

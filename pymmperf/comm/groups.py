@@ -1,49 +1,114 @@
 """Process groups for the package's own collectives."""
 
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 # Each group holds sockets and threads, so asking again must not make another. By default group, then by request.
 _created: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 
 
-def separate_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+class _Solo:
+    """The group of a process that runs without torch.distributed. Nothing calls a collective on a single rank."""
+
+    def size(self) -> int:
+        return 1
+
+    def rank(self) -> int:
+        return 0
+
+
+SOLO: Any = _Solo()
+
+GroupLike: TypeAlias = "dist.ProcessGroup | DeviceMesh | None"
+
+
+def resolve_group(group: GroupLike, name: str = "group") -> dist.ProcessGroup:
+    """The process group that a user's argument stands for. None is all ranks, or `SOLO` without torch.distributed."""
+    if group is SOLO or (group is None and not dist.is_initialized()):
+        return SOLO
+    own = dist.group.WORLD if group is None else group
+    if isinstance(own, DeviceMesh):
+        if own.ndim == 1:
+            own = own.get_group()
+        elif own.size() == dist.get_world_size():
+            own = dist.group.WORLD
+        else:
+            raise ValueError(
+                f"{name} is a mesh of shape {list(own.shape)} over some of the ranks; pass a mesh of one dimension, "
+                "or a process group"
+            )
+    if not isinstance(own, dist.ProcessGroup):
+        raise TypeError(f"{name} must be a process group or DeviceMesh that contains this rank, got {group!r}")
+    return own
+
+
+def separate_group(group: GroupLike) -> dist.ProcessGroup:
     """Another group with the ranks, back end and time-out of `group` (default: all ranks). Every rank calls this.
 
     DDP starts its reductions at moments that differ between ranks, so an exchange in the backward pass must not
     share their group.
     """
-    own = dist.group.WORLD if group is None else group
-    is_member = isinstance(own, dist.ProcessGroup)
-    wish = (
-        (tuple(sorted(dist.get_process_group_ranks(own))), str(dist.get_backend(own)), _timeout(own))
-        if is_member
-        else None
-    )
+    if not dist.is_initialized():
+        return resolve_group(group)
     wishes: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(wishes, wish)
+    dist.all_gather_object(wishes, _describe(group))
     for rank, wish in enumerate(wishes):
         if wish is None:
             raise ValueError(f"the group given on rank {rank} is not a process group that contains that rank")
-    for rank, (members, _, _) in enumerate(wishes):
-        if others := [member for member in members if wishes[member][0] != members]:
+    # Equal lists become one object, so that comparing them does not take a step for each member.
+    distinct = {wish: wish for wish in wishes}
+    member_lists = {members: members for members, _, _ in distinct}
+    given = [member_lists[members] for members, _, _ in wishes]
+    for members in member_lists:
+        if others := [member for member in members if given[member] is not members]:
             raise ValueError(
-                f"rank {rank} gave the group {list(members)}, but rank {others[0]} gave {list(wishes[others[0]][0])}"
+                f"rank {given.index(members)} gave the group {list(members)}, "
+                f"but rank {others[0]} gave {list(given[others[0]])}"
             )
     # Every rank has to create every group, in the same order.
     created = _created.setdefault(dist.group.WORLD, {})
-    for members, backend, timeout in (wish for wish in dict.fromkeys(wishes) if wish not in created):
+    for members, backend, timeout in (wish for wish in distinct if wish not in created):
         backend_name = None if backend == "undefined" else backend
         created[members, backend, timeout] = dist.new_group(list(members), timeout=timeout, backend=backend_name)
-    leader = wishes[dist.get_rank()][0][0]
-    return created[wishes[leader]]
+    return created[wishes[given[dist.get_rank()][0]]]
 
 
-def _timeout(group: Any) -> timedelta | None:
+def _describe(group: GroupLike) -> tuple[tuple[int, ...], str, timedelta | None] | None:
+    if isinstance(group, DeviceMesh):
+        if group.get_coordinate() is None:
+            return None
+        own, members = group.get_group(0), group.mesh.flatten().tolist()
+    elif isinstance(found := dist.group.WORLD if group is None else group, dist.ProcessGroup):
+        own, members = found, dist.get_process_group_ranks(found)
+    else:
+        return None
+    return tuple(sorted(members)), str(dist.get_backend(own)), timeout_of(own)
+
+
+def timeout_of(group: Any) -> timedelta | None:
     try:
         return group._get_backend(group._device_types[0]).options._timeout  # torch has no public getter.
     except (AttributeError, IndexError, RuntimeError):
         return None
+
+
+def device_types(group: dist.ProcessGroup) -> list[str]:
+    """The kinds of device whose tensors `group` can carry."""
+    return ["cpu"] if group is SOLO else [pair.split(":")[0] for pair in dist.get_backend_config(group).split(",")]
+
+
+def current_device(device_type: str) -> torch.device:
+    if device_type == "cpu":
+        return torch.device("cpu")
+    return torch.device(device_type, torch.get_device_module(device_type).current_device())
+
+
+def host_data_device(group: dist.ProcessGroup) -> torch.device:
+    """Where data of the host must lie to cross `group`. It cannot follow the inputs: all ranks have to agree."""
+    types = device_types(group)
+    return current_device("cpu" if "cpu" in types else types[0])

@@ -1,16 +1,13 @@
 """`Route`: move ragged items between ranks and back, differentiably."""
 
-import math
-from typing import Any
+from functools import cached_property
 
 import numpy as np
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pymmperf.comm.delivery import Cut, Delivery, Parcels, Trip
 from pymmperf.ops.checks import IntArray, Integers, as_int_array, check_ranks, checked_total, wrap_dim
-from pymmperf.ops.rank_table.balance import sum_by_rank
-from pymmperf.ops.segments import take_segments
 
 
 def _frozen(array: IntArray) -> IntArray:
@@ -38,7 +35,6 @@ class Route:
         check_ranks("destinations", self._destinations, group.size())
         self._moves_items = bool((self._owners != self._destinations).any())
         self._owned = np.flatnonzero(self._owners == group.rank())
-        self._departure_order = np.argsort(self._destinations[self._owned], kind="stable")
         arriving = np.flatnonzero(self._destinations == group.rank())
         self._received = _frozen(arriving[np.argsort(self._owners[arriving], kind="stable")])
 
@@ -49,23 +45,25 @@ class Route:
 
     def send(self, x: Tensor, lengths: Integers, *, dim: int = 0) -> Tensor:
         """From this rank's own items, joined along `dim` in index order, to the items it receives."""
-        rows, dim = self._check(x, lengths, dim, self._owned)
-        if not self._moves_items:
-            return x
-        departing = _reorder(x.movedim(dim, 0), rows[self._owned], self._departure_order)
-        return _AllToAll.apply(departing, *self._splits(rows), self._group).movedim(0, dim)
+        cut = self._check(x, lengths, dim, self._owned)
+        return Trip(self._outward, lambda: self._homeward)([x], [cut])[0] if self._moves_items else x
 
     def send_back(self, x: Tensor, lengths: Integers, *, dim: int = 0) -> Tensor:
         """From results for the received items to results for this rank's own. `lengths` may differ from `send`'s."""
-        rows, dim = self._check(x, lengths, dim, self._received)
-        if not self._moves_items:
-            return x
-        sent, received = self._splits(rows)
-        returned = _AllToAll.apply(x.movedim(dim, 0), received, sent, self._group)
-        order = self._departure_order
-        return _reorder(returned, rows[self._owned[order]], np.argsort(order)).movedim(0, dim)
+        cut = self._check(x, lengths, dim, self._received)
+        return Trip(self._homeward, lambda: self._outward)([x], [cut])[0] if self._moves_items else x
 
-    def _check(self, x: Tensor, lengths: Integers, dim: int, held: IntArray) -> tuple[IntArray, int]:
+    @cached_property
+    def _outward(self) -> Delivery:
+        parcels = Parcels(np.arange(len(self._owners)), self._owners, self._destinations)
+        return Delivery(parcels, self._owned, self._received, self._group)
+
+    @cached_property
+    def _homeward(self) -> Delivery:
+        parcels = Parcels(np.arange(len(self._owners)), self._destinations, self._owners)
+        return Delivery(parcels, self._received, self._owned, self._group)
+
+    def _check(self, x: Tensor, lengths: Integers, dim: int, held: IntArray) -> Cut:
         rows, dim = as_int_array("lengths", lengths), wrap_dim(dim, x.dim())
         if len(rows) != len(self._owners):
             raise ValueError(f"lengths has {len(rows)} entries, but the route has {len(self._owners)} items")
@@ -74,38 +72,4 @@ class Route:
             raise ValueError(
                 f"x has {x.shape[dim]} rows along dim {dim}, but this rank's items have {rows[held].sum()}"
             )
-        return rows, dim
-
-    def _splits(self, rows: IntArray) -> tuple[list[int], list[int]]:
-        """The rows that `send` gives to each rank, and gets from each rank."""
-        ranks = self._group.size()
-        sent = sum_by_rank(rows[self._owned], self._destinations[self._owned], ranks)
-        received = sum_by_rank(rows[self._received], self._owners[self._received], ranks)
-        return sent.tolist(), received.tolist()
-
-
-def _reorder(x: Tensor, lengths: IntArray, order: IntArray) -> Tensor:
-    if (order[1:] > order[:-1]).all():
-        return x
-    return take_segments(x, (np.cumsum(lengths) - lengths)[order], lengths[order])
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
-        ctx.opposite = (received, sent, group)
-        result = x.new_empty(sum(received), *x.shape[1:])
-        row_bytes = math.prod(x.shape[1:]) * x.element_size()
-        dist.all_to_all_single(_as_bytes(result, row_bytes), _as_bytes(x, row_bytes), received, sent, group=group)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _AllToAll.apply(gradient, *ctx.opposite), None, None, None
-
-
-def _as_bytes(x: Tensor, row_bytes: int) -> Tensor:
-    """Back ends refuse some dtypes (gloo: int16 and float8), but all move bytes."""
-    dense = x.detach().resolve_conj().resolve_neg().contiguous()
-    # A tensor of one element or none counts as contiguous with any stride, which a dtype view refuses.
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).view(len(x), row_bytes)
+        return Cut(dim, rows.copy())  # The backward pass reads it later.

@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from pymmperf._overrides import Override
 from pymmperf.comm import SizeExchange
 from pymmperf.comm.groups import separate_group
 from pymmperf.integrations.transformers import qwen2_5_vl
 from pymmperf.integrations.transformers.census import equal_encoder_calls
 from pymmperf.integrations.transformers.fused_loss import FusedLoss, can_fuse
-from pymmperf.integrations.transformers.overrides import Override
 from pymmperf.ops.checks import as_int
 from pymmperf.ops.cross_entropy import DEFAULT_WORKSPACE_BYTES
 

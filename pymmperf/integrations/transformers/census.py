@@ -56,8 +56,7 @@ def _take_census(model: Any, inputs: dict[str, Any], exchange: SizeExchange) -> 
         least_calls = any(parameter.requires_grad for parameter in encoder.parameters())
         return [_count_calls(model, inputs), least_calls]
 
-    texts = [inputs.get("input_ids"), inputs.get("inputs_embeds")]
-    reports = exchange.gather(report, next((text.device for text in texts if isinstance(text, Tensor)), encoder.device))
+    reports = exchange.gather(report)
     return int(max(report.max() for report in reports) - reports[exchange.group.rank()][0])
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pymmperf.integrations.transformers.overrides import Override
+from pymmperf._overrides import Override
 from pymmperf.ops.cross_entropy import linear_cross_entropy
 
 
