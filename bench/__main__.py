@@ -7,6 +7,7 @@ from tqdm import tqdm
 import pymmperf
 from bench import cross_entropy, image_sizes, rank_table, report, segments
 from bench.harness import measure
+from bench.ranks import OnRanks
 
 
 def main() -> None:
@@ -46,7 +47,10 @@ def main() -> None:
     except OSError as error:
         parser.error(f"--output cannot be written: {error}")
     for name, make_case in tqdm(chosen.items(), desc="cases"):
-        results.append(measure(name, make_case(), options.rounds))
+        if isinstance(make_case, OnRanks):
+            results.append(make_case.measure(name, options.rounds))
+        else:
+            results.append(measure(name, make_case(), options.rounds))
         tqdm.write(report.table(results[-1]))
         report.write(options.output, header, results)  # After each case, so that an interrupted run keeps its results.
     print(f"Wrote {options.output}")

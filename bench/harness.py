@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
+import torch.distributed as dist
 from tqdm import tqdm
 
 import pymmperf
@@ -32,14 +34,20 @@ def on_both_backends(run: Callable[[], object]) -> dict[str, Callable[[], object
 
 
 def seconds_per_call(run: Callable[[], object], calls: int = 1) -> float:
+    """On ranks, they start together, and all get the slowest one's time."""
     gc.disable()
     try:
+        if dist.is_initialized():
+            dist.barrier()
         start = time.perf_counter()
         for _ in range(calls):
             run()
-        return (time.perf_counter() - start) / calls
+        seconds = torch.tensor((time.perf_counter() - start) / calls, dtype=torch.float64)
     finally:
         gc.enable()
+    if dist.is_initialized():
+        dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return seconds.item()
 
 
 def _backend_for(name: str) -> str:
@@ -53,7 +61,8 @@ def measure(title: str, case: Case, rounds: int | None) -> dict[str, Any]:
     samples: dict[str, list[float]] = {name: [] for name in names}
     calls, peaks = {}, {}
     shuffle = np.random.default_rng(0).permutation
-    with tqdm(total=(rounds + 1) * len(names), desc=title, leave=False, mininterval=1) as progress:
+    is_quiet = dist.is_initialized() and dist.get_rank() > 0
+    with tqdm(total=(rounds + 1) * len(names), desc=title, leave=False, mininterval=1, disable=is_quiet) as progress:
         for name, run in case.contenders.items():
             with pymmperf.use_backend(_backend_for(name)):
                 run()  # Compiles and warms up.
