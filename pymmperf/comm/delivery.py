@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pymmperf.comm.collectives import all_to_all_flat, as_bytes
+from pymmperf.comm.groups import device_types, host_data_device
 from pymmperf.ops.checks import IntArray
 from pymmperf.ops.rank_table.balance import sum_by_rank
 from pymmperf.ops.segments import take_segments
@@ -86,11 +87,13 @@ class Delivery:
         return [self._assemble(*each) for each in zip(tensors, arrivals, cuts, strict=True)]
 
     def _exchange(self, tensors: Sequence[Tensor], cuts: Sequence[Cut]) -> Sequence[Tensor | None]:
-        ranks = self._group.size()
+        ranks, carried = self._group.size(), device_types(self._group)
+        device = next((x.device for x in tensors if x.device.type in carried), None) or host_data_device(self._group)
         packed, sent, received = [], [], []
         for x, (dim, rows) in zip(tensors, cuts, strict=True):
             starts = starts_of(rows[self._held])[self._leaving_positions]
-            packed.append(as_bytes(take_segments(x, starts, rows[self._leaving], dim=dim).movedim(dim, 0)))
+            leaving = take_segments(x, starts, rows[self._leaving], dim=dim)
+            packed.append(as_bytes(leaving.movedim(dim, 0)).to(device))
             sent.append(sum_by_rank(rows[self._leaving], self._leaving_to, ranks) * row_bytes(x, dim))
             received.append(sum_by_rank(rows[self._arriving], self._arriving_from, ranks) * row_bytes(x, dim))
         sent_bytes, received_bytes = np.stack(sent), np.stack(received)  # [tensors, ranks]
@@ -105,7 +108,8 @@ class Delivery:
 
         def unpack(raw: Tensor, like: Tensor, cut: Cut) -> Tensor:
             shape = int(cut.rows[self._arriving].sum()), *like.shape[: cut.dim], *like.shape[cut.dim + 1 :]
-            return (raw.view(like.dtype).view(shape) if len(raw) else like.new_empty(shape)).movedim(0, cut.dim)
+            rows = raw.to(like.device).view(like.dtype).view(shape) if len(raw) else like.new_empty(shape)
+            return rows.movedim(0, cut.dim)
 
         return [unpack(*each) for each in zip(arrived, tensors, cuts, strict=True)]
 
