@@ -1,7 +1,10 @@
+from functools import cache
+
 import pytest
 import torch
 
 import pymmperf
+from tests.ranks import Launch
 
 
 @pytest.fixture(autouse=True)
@@ -17,3 +20,16 @@ def backend(request, seeded_and_native):
     with pymmperf.use_backend(request.param):
         assert pymmperf.active_backend() == request.param
         yield request.param
+
+
+@pytest.fixture(scope="session")
+def launch(request, tmp_path_factory):
+    """From a world size to the launch of all selected `on_ranks` tests of that size."""
+
+    @cache
+    def run(world_size):
+        tests = [item for item in request.session.items if hasattr(item.function, "case")]
+        cases = [item.function.case for item in tests if item.callspec.params["world_size"] == world_size]
+        return Launch(cases, world_size, tmp_path_factory.mktemp("ranks"))
+
+    return run

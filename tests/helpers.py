@@ -29,6 +29,16 @@ def assert_same_bits(actual, expected):
     assert torch.equal(*[x.view(torch.uint8) if x.numel() else torch.empty(0) for x in as_bytes])
 
 
+def gradients(model):
+    """By name. A parameter that the step did not use counts as having a zero gradient."""
+    found = {
+        name: torch.zeros(p.shape) if p.grad is None else p.grad
+        for name, p in model.named_parameters()
+        if p.requires_grad
+    }
+    return {name: grad.full_tensor() if hasattr(grad, "full_tensor") else grad for name, grad in found.items()}
+
+
 def run_python(*arguments, cwd=ROOT, check=True, timeout=600, **environment):
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],

@@ -1,7 +1,6 @@
 """`Route`, the size exchange and separate groups, on three gloo ranks."""
 
 import random
-import sys
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ import pymmperf
 from pymmperf.comm import Route, SizeExchange
 from pymmperf.comm.groups import separate_group, timeout_of
 from tests.helpers import assert_same_bits
-from tests.ranks import GROUP_TIMEOUT, Launch, list_cases
+from tests.ranks import GROUP_TIMEOUT, on_ranks
 
 WORLD_SIZE = 3
 
@@ -33,7 +32,8 @@ def joined(parts, chosen, empty, dim=0):
     return torch.cat([empty, *(parts[item] for item in chosen)], dim)
 
 
-def case_items_arrive_and_return_in_any_dtype_and_dim():
+@on_ranks(WORLD_SIZE)
+def test_items_arrive_and_return_in_any_dtype_and_dim():
     for route, items, owned, received, rng in random_routes(60):
         dtype = rng.choice([torch.float32, torch.bfloat16, torch.int16, torch.bool, torch.float8_e5m2, torch.cdouble])
         dim, width = rng.choice([0, 1, -1]), rng.choice([0, 1, 3])
@@ -47,7 +47,8 @@ def case_items_arrive_and_return_in_any_dtype_and_dim():
             assert_same_bits(route.send_back(arrived, lengths, dim=dim), mine)
 
 
-def case_gradients_travel_both_ways():
+@on_ranks(WORLD_SIZE)
+def test_gradients_travel_both_ways():
     for route, items, owned, received, rng in random_routes(30):
         pooled_lengths = [rng.randint(0, 3) for _ in range(items)]
         parts, upstream = ([torch.randn(rows * n, 2) for n in pooled_lengths] for rows in (2, 1))
@@ -68,7 +69,8 @@ def case_gradients_travel_both_ways():
         )
 
 
-def case_bad_routes_are_refused():
+@on_ranks(WORLD_SIZE)
+def test_bad_routes_are_refused():
     with pytest.raises(ValueError, match=r"destinations\[0\] = 3"):
         Route([0], [3], dist.group.WORLD)
     route = Route([0, 1, 2], [1, 2, 0], dist.group.WORLD)
@@ -78,13 +80,15 @@ def case_bad_routes_are_refused():
         route.send_back(torch.zeros(1), [1])
 
 
-def case_the_size_exchange_grows():
+@on_ranks(WORLD_SIZE)
+def test_the_size_exchange_grows():
     exchange = SizeExchange(dist.group.WORLD, capacity=2)
     for lists in ([[1], [], [2, 3]], [[], list(range(50)), [-(2**63)]], [[], [], []]):
         assert [found.tolist() for found in exchange.gather(lambda lists=lists: lists[dist.get_rank()])] == lists
 
 
-def case_one_ranks_fault_is_raised_on_all():
+@on_ranks(WORLD_SIZE)
+def test_one_ranks_fault_is_raised_on_all():
     exchange = SizeExchange(dist.group.WORLD, capacity=2)
 
     def describe():
@@ -97,7 +101,8 @@ def case_one_ranks_fault_is_raised_on_all():
     assert len(exchange.gather(list)) == WORLD_SIZE
 
 
-def case_separate_groups_keep_members_and_time_out():
+@on_ranks(WORLD_SIZE)
+def test_separate_groups_keep_members_and_time_out():
     everyone = separate_group(None)
     assert everyone is not dist.group.WORLD and everyone.size() == WORLD_SIZE and timeout_of(everyone) == GROUP_TIMEOUT
     assert separate_group(dist.group.WORLD) is everyone
@@ -109,13 +114,3 @@ def case_separate_groups_keep_members_and_time_out():
         separate_group(outer)
     with pytest.raises(ValueError, match=r"rank 1 gave the group \[0, 1, 2\], but rank 0 gave \[0, 2\]"):
         separate_group(None if dist.get_rank() == 1 else outer)
-
-
-@pytest.fixture(scope="module")
-def launch(tmp_path_factory):
-    return Launch(sys.modules[__name__], WORLD_SIZE, tmp_path_factory.mktemp("ranks"))
-
-
-@pytest.mark.parametrize("case", list_cases(sys.modules[__name__]))
-def test_on_three_ranks(launch, case):
-    launch.assert_passed(case)

@@ -1,7 +1,6 @@
 """A patched Qwen2.5-VL on two gloo ranks, against the stock model running both ranks' batches in one process."""
 
 import copy
-import sys
 
 import pytest
 import torch
@@ -10,8 +9,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import pymmperf
-from tests.ranks import Launch, list_cases
-from tests.tiny_qwen import PATCH_WIDTH, assert_same_gradients, gradients, make_batch, tiny_model
+from tests.helpers import gradients
+from tests.ranks import on_ranks
+from tests.tiny_qwen import PATCH_WIDTH, assert_same_gradients, make_batch, tiny_model
 
 SMALL, MEDIUM, LARGE, CLIP = (1, 2, 4), (1, 6, 4), (1, 10, 8), (3, 4, 4)
 UNEVEN = [{"images": [LARGE, SMALL, MEDIUM, LARGE]}, {"images": [SMALL]}]
@@ -64,28 +64,32 @@ def assert_follows_one_process(model, wrapped, reference, steps=STEPS):
             optimizer.zero_grad()
 
 
-def case_ddp_on_either_back_end_and_on_both_at_once():
+@on_ranks(2)
+def test_ddp_on_either_back_end_and_on_both_at_once():
     for backends in (["native", "native"], ["python", "python"], ["native", "python"]):
         with pymmperf.use_backend(backends[dist.get_rank()]):
             model = patched()
             assert_follows_one_process(model, ddp(model), tiny_model())
 
 
-def case_the_encoder_loads_even_out():
+@on_ranks(2)
+def test_the_encoder_loads_even_out():
     model, seen = patched(), []
     model.model.visual.patch_embed.register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
     model(**batches_of(0, UNEVEN)[dist.get_rank()]).loss.backward()
     assert seen == [[96], [104]][dist.get_rank()] or seen == [[104], [96]][dist.get_rank()]  # From 192 and 8.
 
 
-def case_a_frozen_encoder():
+@on_ranks(2)
+def test_a_frozen_encoder():
     model, reference = patched(), tiny_model()
     for each in (model, reference):
         each.model.visual.requires_grad_(False)
     assert_follows_one_process(model, ddp(model), reference)
 
 
-def case_gradient_checkpointing():
+@on_ranks(2)
+def test_gradient_checkpointing():
     # DDP refuses a reentrant checkpoint that runs twice, so that kind gets no image beside a video.
     for reentrant, steps in ((False, STEPS[:4]), (True, [STEPS[0], STEPS[1], STEPS[3], STEPS[4]])):
         model = patched()
@@ -93,7 +97,8 @@ def case_gradient_checkpointing():
         assert_follows_one_process(model, ddp(model), tiny_model(), steps)
 
 
-def case_a_deep_copy_under_torch_compile():
+@on_ranks(2)
+def test_a_deep_copy_under_torch_compile():
     model = copy.deepcopy(patched())
     for layer in model.model.language_model.layers:
         layer.forward = torch.compiler.disable(layer.forward)  # Only the patch is under test.
@@ -103,13 +108,15 @@ def case_a_deep_copy_under_torch_compile():
     assert_follows_one_process(model, compiled, tiny_model(), steps)
 
 
-def case_fsdp2_with_a_head_of_its_own_and_a_tied_one():
+@on_ranks(2)
+def test_fsdp2_with_a_head_of_its_own_and_a_tied_one():
     for tied in (False, True):
         model = sharded(patched(tied=tied), tied)
         assert_follows_one_process(model, model, tiny_model(tied))
 
 
-def case_fsdp2_with_bf16_compute_matches_the_unfused_model():
+@on_ranks(2)
+def test_fsdp2_with_bf16_compute_matches_the_unfused_model():
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32, output_dtype=torch.bfloat16)
     model, stock = sharded(patched(), mp_policy=policy), sharded(tiny_model(), mp_policy=policy)
     losses = [each(**batches_of(0, UNEVEN)[dist.get_rank()]).loss for each in (model, stock)]
@@ -129,7 +136,8 @@ def assert_summed_gradients_match(model, reference):
     assert_same_gradients(model, reference, 1e-4)
 
 
-def case_several_forward_passes_before_their_backward():
+@on_ranks(2)
+def test_several_forward_passes_before_their_backward():
     model, reference = patched(), tiny_model()
     steps = [batches_of(step, contents) for step, contents in enumerate(STEPS[:3])]
     for loss in [model(**batches[dist.get_rank()]).loss for batches in steps]:
@@ -138,7 +146,8 @@ def case_several_forward_passes_before_their_backward():
     assert_summed_gradients_match(model, reference)
 
 
-def case_unusual_inputs_on_one_rank():
+@on_ranks(2)
+def test_unusual_inputs_on_one_rank():
     from transformers.vision_utils import get_vision_cu_seqlens
 
     model, reference = patched(), tiny_model()
@@ -156,12 +165,13 @@ def case_unusual_inputs_on_one_rank():
         torch.testing.assert_close(pixels.grad, expected)
 
 
-def case_one_ranks_bad_batch_raise_on_both():
+@on_ranks(2)
+def test_one_ranks_bad_batch_raise_on_both():
     model, batch = patched(), batches_of(0, UNEVEN)[dist.get_rank()]
     faults = [
         ({"pixel_values": torch.zeros(7, PATCH_WIDTH)}, ValueError, r"rank 1 .* \[7, 24\], .* \[8, 24\]"),
         ({"image_grid_thw": None}, TypeError, r"rank 1 .* image_grid_thw must be a tensor"),
-        ({"image_grid_thw": torch.tensor([[1, 1, 8]])}, ValueError, r"rank 1 .* multiples of 2"),
+        ({"image_grid_thw": torch.tensor([[1, 1, 8]])}, ValueError, r"rank 1 .* multiple of \(1, 2, 2\)"),
         ({"pixel_values": torch.empty(0, PATCH_WIDTH)}, ValueError, r"rank 1 .* \[0, 24\], .* \[8, 24\]"),
         ({"image_grid_thw": torch.tensor([MEDIUM])}, ValueError, r"rank 1 .* 2 places .* describes 6"),
         ({"labels": batch["labels"].clamp(min=500)}, IndexError, r"rank 1 .* labels holds 500"),
@@ -174,7 +184,8 @@ def case_one_ranks_bad_batch_raise_on_both():
     assert_follows_one_process(model, ddp(model), tiny_model(), STEPS[:1])
 
 
-def case_one_rank_may_evaluate_and_generate_alone():
+@on_ranks(2)
+def test_one_rank_may_evaluate_and_generate_alone():
     model, batch = patched(), make_batch(0, images=[SMALL])
     if dist.get_rank() == 0:
         prompt = {name: value for name, value in batch.items() if name != "labels"}
@@ -185,16 +196,7 @@ def case_one_rank_may_evaluate_and_generate_alone():
     assert_follows_one_process(model.train(), ddp(model), tiny_model(), STEPS[:1])
 
 
-def case_context_parallelism_is_refused():
+@on_ranks(2)
+def test_context_parallelism_is_refused():
     with pytest.raises(NotImplementedError, match="cp_group has 2 ranks"):
         pymmperf.patch_model(tiny_model(), cp_group=dist.group.WORLD)
-
-
-@pytest.fixture(scope="module")
-def launch(tmp_path_factory):
-    return Launch(sys.modules[__name__], 2, tmp_path_factory.mktemp("ranks"))
-
-
-@pytest.mark.parametrize("case", list_cases(sys.modules[__name__]))
-def test_on_two_ranks(launch, case):
-    launch.assert_passed(case)

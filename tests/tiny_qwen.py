@@ -3,6 +3,8 @@
 import torch
 from transformers import Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration
 
+from tests.helpers import gradients
+
 IMAGE, VIDEO, VOCABULARY, PATCH_WIDTH = 97, 98, 101, 24
 
 
@@ -56,16 +58,6 @@ def make_batch(seed, images=(), videos=()):
     ids = torch.cat(pieces)[None]
     types = ((ids == IMAGE) + 2 * (ids == VIDEO)).int()
     return {**batch, "input_ids": ids, "mm_token_type_ids": types, "labels": ids.masked_fill(types > 0, -100)}
-
-
-def gradients(model):
-    """By name. A parameter that the step did not use counts as having a zero gradient."""
-    found = {
-        name: torch.zeros(p.shape) if p.grad is None else p.grad
-        for name, p in model.named_parameters()
-        if p.requires_grad
-    }
-    return {name: grad.full_tensor() if hasattr(grad, "full_tensor") else grad for name, grad in found.items()}
 
 
 def assert_same_gradients(model, reference, tolerance=2e-5):
