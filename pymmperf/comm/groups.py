@@ -1,5 +1,7 @@
 """Process groups for the package's own collectives."""
 
+import os
+import warnings
 from datetime import timedelta
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
@@ -45,6 +47,11 @@ def resolve_group(group: GroupLike, name: str = "group") -> dist.ProcessGroup:
     if not isinstance(own, dist.ProcessGroup):
         raise TypeError(f"{name} must be a process group or DeviceMesh that contains this rank, got {group!r}")
     return own
+
+
+def warn_if_too_early(caller: str, group: GroupLike) -> None:
+    if group is None and not dist.is_initialized() and os.environ.get("WORLD_SIZE", "1") != "1":
+        warnings.warn(f"{caller} was called before init_process_group, so it balances nothing.", RuntimeWarning, 3)
 
 
 def separate_group(group: GroupLike) -> dist.ProcessGroup:

@@ -43,6 +43,16 @@ class Gathered(NamedTuple):
     def first_rank_with(self, form_index: int) -> int:
         return int(np.argmax(self.form_of == form_index))
 
+    def agreed(self, part: Callable[[Any], Any], name: str, among: npt.NDArray[np.bool_] | None = None) -> Any:
+        """The `part` of their forms that all ranks share, or the ranks in the mask `among`, which is not empty."""
+        ranks = np.arange(len(self.form_of)) if among is None else np.flatnonzero(among)
+        first, *others = np.sort(ranks[np.unique(self.form_of[ranks], return_index=True)[1]])
+        expected = part(self.forms[self.form_of[first]])
+        for rank in others:
+            if (found := part(self.forms[self.form_of[rank]])) != expected:
+                raise ValueError(f"{name} is {expected} on rank {first} of the group, but {found} on rank {rank}")
+        return expected
+
 
 class SizeExchange:
     """Gives every rank every rank's list of integers, in one collective and one wait for the device.

@@ -74,6 +74,11 @@ def as_float(name: str, value: Any) -> float:
     return float(value)
 
 
+def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, got {value!r}")
+
+
 def wrap_dim(dim: Any, dims: int) -> int:
     if type(dim) is not int:
         dim = as_int("dim", dim)

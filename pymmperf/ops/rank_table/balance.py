@@ -43,6 +43,12 @@ def sum_by_rank(values: IntArray, ranks: IntArray, world_size: int) -> IntArray:
     return sums
 
 
+def as_tolerance(value: float) -> float:
+    if (tolerance := as_float("tolerance", value)) < 0:
+        raise ValueError(f"tolerance must not be negative, got {tolerance}")
+    return tolerance
+
+
 def plan_balance(
     costs: Integers,
     owners: Integers,
@@ -62,8 +68,7 @@ def plan_balance(
     not meet it, items move to meet it even where that raises the busiest load.
     """
     world_size = as_world_size("world_size", world_size)
-    if (tolerance := as_float("tolerance", tolerance)) < 0:
-        raise ValueError(f"tolerance must not be negative, got {tolerance}")
+    tolerance = as_tolerance(tolerance)
     cost_array, owner_array = as_int_array("costs", costs), as_int_array("owners", owners)
     size_array = cost_array if sizes is None else as_int_array("sizes", sizes)
     for name, array in (("owners", owner_array), ("sizes", size_array)):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pymmperf.backend.flag import requested_backend
-from pymmperf.ops.checks import INT64_MAX, Integers, as_int, check_real, check_tensor, wrap_dim
+from pymmperf.ops.checks import INT64_MAX, Integers, as_int, check_choice, check_real, check_tensor, wrap_dim
 from pymmperf.ops.segments import tables
 from pymmperf.ops.segments.copy import copy_segments, is_traced
 
@@ -37,7 +37,7 @@ def pad_segments(
     dim, backend = wrap_dim(dim, x.dim()), requested_backend()
     if length is not None:
         length = as_int("length", length, minimum=0)
-    fill = _as_fill(fill, x.dtype)
+    fill = as_fill(fill, x.dtype)
     table, longest = tables.pad(is_traced(x), backend, lengths, x.shape[dim], length, _pads_left(side))
     row_shape = [table.shape[0], longest if length is None else length]
     return copy_segments(x, table, dim, 1, row_shape, fill, 1.0, False, backend)
@@ -58,12 +58,11 @@ def unpad_segments(padded: Tensor, lengths: Integers, *, dim: int = 0, side: str
 
 
 def _pads_left(side: str) -> bool:
-    if side not in ("left", "right"):
-        raise ValueError(f"side must be 'left' or 'right', got {side!r}")
+    check_choice("side", side, ("left", "right"))
     return side == "left"
 
 
-def _as_fill(fill: Any, dtype: torch.dtype) -> Any:
+def as_fill(fill: Any, dtype: torch.dtype) -> Any:
     """`fill` as a Python number that `dtype` holds. torch itself would wrap -1 to 255, or cut 0.5 to 0."""
     if type(fill) is int and fill == 0:
         return fill
