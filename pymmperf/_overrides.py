@@ -1,6 +1,13 @@
 """Reversible instance attributes."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
+
+
+def forward_like(method: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
+    """`method` with the signature of `stock`, which Trainer and `generate` read. Unlike a closure, it deep-copies."""
+    return functools.update_wrapper(functools.partial(method), stock, updated=())
 
 
 class Override:

@@ -1,9 +1,5 @@
 """`patch_model`: balanced encoders and a fused loss for stock transformers models."""
 
-import functools
-import inspect
-import os
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -12,11 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from pymmperf._overrides import Override
-from pymmperf.comm import SizeExchange
-from pymmperf.comm.groups import separate_group
+from pymmperf._overrides import Override, forward_like
+from pymmperf.balance.encoder.arguments import positional_names
+from pymmperf.balance.report import BalanceReport
+from pymmperf.comm.groups import GroupLike, separate_group, warn_if_too_early
 from pymmperf.integrations.transformers import qwen2_5_vl
-from pymmperf.integrations.transformers.census import equal_encoder_calls
+from pymmperf.integrations.transformers.census import Census
 from pymmperf.integrations.transformers.fused_loss import FusedLoss, can_fuse
 from pymmperf.ops.checks import as_int
 from pymmperf.ops.cross_entropy import DEFAULT_WORKSPACE_BYTES
@@ -27,7 +24,7 @@ _HANDLE = "_pymmperf_patch"
 def patch_model(
     model: nn.Module,
     *,
-    dp_group: "dist.ProcessGroup | None" = None,
+    dp_group: GroupLike = None,
     cp_group: "dist.ProcessGroup | None" = None,
     balance_encoder: bool = True,
     fuse_loss: bool = True,
@@ -56,31 +53,39 @@ def patch_model(
     if cp_group is not None and cp_group.size() > 1:
         raise NotImplementedError(f"patch_model has no context parallelism, but cp_group has {cp_group.size()} ranks")
     workspace_bytes = as_int("workspace_bytes", workspace_bytes, minimum=1)
-    exchange = None
+    census = None
+    if balance_encoder:
+        warn_if_too_early("patch_model", dp_group)
     if balance_encoder and dist.is_initialized() and dist.get_world_size() > 1:
         group = separate_group(dp_group)
-        exchange = SizeExchange(group) if group.size() > 1 else None
-    elif balance_encoder and not dist.is_initialized() and os.environ.get("WORLD_SIZE", "1") != "1":
-        warnings.warn("patch_model was called before init_process_group, so it balances nothing.", RuntimeWarning, 2)
-    return PatchHandle(target, exchange, workspace_bytes if fuse_loss else None)
+        census = Census(target, group) if group.size() > 1 else None
+    return PatchHandle(target, census, workspace_bytes if fuse_loss else None)
 
 
 class PatchHandle:
     """What `patch_model` returns. The patch is one override of `forward`; all else lasts for one call."""
 
-    def __init__(self, model: nn.Module, exchange: SizeExchange | None, workspace_bytes: int | None) -> None:
+    def __init__(self, model: nn.Module, census: Census | None, workspace_bytes: int | None) -> None:
         if _HANDLE in vars(model):
             vars(model)[_HANDLE].remove()
-        self._model, self._exchange, self._workspace_bytes = model, exchange, workspace_bytes
+        self._model, self._census, self._workspace_bytes = model, census, workspace_bytes
         self._stock_forward: Callable[..., Any] = model.forward
         stock_class = qwen2_5_vl.stock_class(model)
         # accelerate wraps forward for mixed precision, and keeps the original under this name.
         unwrapped = vars(model).get("_original_forward", model.forward)
         self._has_stock_forward = getattr(unwrapped, "__func__", None) is stock_class.forward
-        self._argument_names = _positional_names(type(model).forward) or _positional_names(stock_class.forward)
-        # Trainer and generate read forward's signature to choose what to pass.
-        forward = functools.update_wrapper(functools.partial(self._forward), self._stock_forward, updated=())
+        self._argument_names = positional_names(type(model).forward)[1:] or positional_names(stock_class.forward)[1:]
+        forward = forward_like(self._forward, self._stock_forward)
         self._overrides = [Override(model, "forward", forward), Override(model, _HANDLE, self)]
+
+    @property
+    def last(self) -> BalanceReport:
+        """What the latest call of the encoder gained."""
+        return BalanceReport() if self._census is None else self._census.runner.last
+
+    @property
+    def total(self) -> BalanceReport:
+        return BalanceReport() if self._census is None else self._census.runner.total
 
     def remove(self) -> None:
         """Restore the stock model. Calling it again does nothing."""
@@ -96,8 +101,8 @@ class PatchHandle:
         inputs = dict(zip(positional, args, strict=False)) | kwargs
         with ExitStack() as call:
             # Without gradients this is no training step, so the other ranks may not be making the call.
-            if self._exchange is not None and torch.is_grad_enabled():
-                call.enter_context(equal_encoder_calls(model, inputs, self._exchange))
+            if self._census is not None and torch.is_grad_enabled():
+                call.enter_context(self._census.equal_encoder_calls(model, inputs))
             fused = None
             wants_loss = inputs.get("labels") is not None
             if self._workspace_bytes is not None and wants_loss and can_fuse(model, self._has_stock_forward):
@@ -105,8 +110,3 @@ class PatchHandle:
             keywords = {name: inputs[name] for name in kwargs}
             output = self._stock_forward(*map(inputs.get, positional), *args[len(positional) :], **keywords)
             return output if fused is None else fused.without_logits(output)
-
-
-def _positional_names(method: Callable[..., Any]) -> list[str]:
-    parameters = list(inspect.signature(method).parameters.values())[1:]
-    return [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]

@@ -2,62 +2,71 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from pymmperf.balance.encoder import balanced
+from pymmperf._overrides import Override
+from pymmperf.balance.encoder.placement import Placement
+from pymmperf.balance.encoder.runner import Runner
 from pymmperf.comm import SizeExchange
 from pymmperf.integrations.transformers import qwen2_5_vl
 from pymmperf.integrations.transformers.fused_loss import has_stock_loss
 from pymmperf.ops.checks import check_tensor
 
 
-@contextmanager
-def equal_encoder_calls(model: Any, inputs: dict[str, Any], exchange: SizeExchange) -> Iterator[None]:
-    """Balance the encoder for one forward pass on `inputs`, adding empty calls where this rank has too few.
+class Census:
+    """Images and videos go through one encoder in one format, so only the number of calls has to agree."""
 
-    Images and videos go through one encoder in one format, so only the number of calls has to agree.
-    """
-    encoder, embedding = qwen2_5_vl.vision_encoder(model), model.get_input_embeddings()
-    description = qwen2_5_vl.describe_vision_encoder(model.config.vision_config)
-    missing = _take_census(model, inputs, exchange)
+    def __init__(self, model: Any, group: dist.ProcessGroup) -> None:
+        self._exchange = SizeExchange(group)
+        spec = qwen2_5_vl.describe_vision_encoder(model.config.vision_config)
+        self.runner = Runner("the vision encoder", spec, Placement.data_parallel(group))
 
-    def add_empty_calls(embeddings: Tensor) -> Tensor:
-        nonlocal missing
-        while missing:
-            missing -= 1
-            patches = embeddings.new_empty(0, description.patch_width, dtype=encoder.dtype)
-            grid = embeddings.new_empty(0, 3, dtype=torch.int64)
-            output = encoder(patches, **{description.grid_argument: grid}, return_dict=True)
-            # The sum of no rows is 0, but it brings this rank into the call's backward pass.
-            embeddings = embeddings + getattr(output, description.output_field).sum().to(embeddings)
-        return embeddings
+    @contextmanager
+    def equal_encoder_calls(self, model: Any, inputs: dict[str, Any]) -> Iterator[None]:
+        """Balance the encoder for one forward pass on `inputs`, adding empty calls where this rank has too few."""
+        encoder, embedding = qwen2_5_vl.vision_encoder(model), model.get_input_embeddings()
+        missing = self._missing_calls(model, inputs)
 
-    with balanced(encoder, description, exchange), ExitStack() as hooks:
-        # Right after the embedding, where other ranks make their real calls: FSDP2 needs one order of modules.
-        if inputs.get("inputs_embeds") is not None:
-            inputs["inputs_embeds"] = add_empty_calls(inputs["inputs_embeds"])
-        else:
-            # Even with nothing missing: compiled code does not notice a hook that comes and goes.
-            hook = torch.compiler.disable(lambda _module, _args, output: add_empty_calls(output))
-            hooks.enter_context(embedding.register_forward_hook(hook))
-        yield
+        def add_empty_calls(embeddings: Tensor) -> Tensor:
+            nonlocal missing
+            while missing:
+                missing -= 1
+                patches = embeddings.new_empty(
+                    0, qwen2_5_vl.patch_width(model.config.vision_config), dtype=encoder.dtype
+                )
+                output = encoder(patches, grid_thw=embeddings.new_empty(0, 3, dtype=torch.int64), return_dict=True)
+                # The sum of no rows is 0, but it brings this rank into the call's backward pass.
+                embeddings = embeddings + output.pooler_output.sum().to(embeddings)
+            return embeddings
 
+        with ExitStack() as call:
+            forward = partial(self.runner.run, encoder, encoder.forward, ("hidden_states", "grid_thw"))
+            call.callback(Override(encoder, "forward", forward).undo)
+            # Right after the embedding, where other ranks make their real calls: FSDP2 needs one order of modules.
+            if inputs.get("inputs_embeds") is not None:
+                inputs["inputs_embeds"] = add_empty_calls(inputs["inputs_embeds"])
+            else:
+                # Even with nothing missing: compiled code does not notice a hook that comes and goes.
+                hook = torch.compiler.disable(lambda _module, _args, output: add_empty_calls(output))
+                call.enter_context(embedding.register_forward_hook(hook))
+            yield
 
-def _take_census(model: Any, inputs: dict[str, Any], exchange: SizeExchange) -> int:
-    """How many more calls than this rank the busiest rank makes. A bad batch on one rank raises on all."""
-    encoder = qwen2_5_vl.vision_encoder(model)
+    def _missing_calls(self, model: Any, inputs: dict[str, Any]) -> int:
+        """How many more calls than this rank the busiest rank makes. A bad batch on one rank raises on all."""
 
-    def report() -> list[int]:
-        _check_text(model, inputs)
-        # DDP waits for every trainable parameter's gradient, even in a step with no images anywhere.
-        least_calls = any(parameter.requires_grad for parameter in encoder.parameters())
-        return [_count_calls(model, inputs), least_calls]
+        def report() -> list[int]:
+            _check_text(model, inputs)
+            # DDP waits for every trainable parameter's gradient, even in a step with no images anywhere.
+            least_calls = any(parameter.requires_grad for parameter in qwen2_5_vl.vision_encoder(model).parameters())
+            return [_count_calls(model, inputs), least_calls]
 
-    reports = exchange.gather(report)
-    return int(max(report.max() for report in reports) - reports[exchange.group.rank()][0])
+        reports = self._exchange.gather(report)
+        return int(max(report.max() for report in reports) - reports[self._exchange.group.rank()][0])
 
 
 def _check_text(model: Any, inputs: dict[str, Any]) -> None:
@@ -76,7 +85,7 @@ def _check_text(model: Any, inputs: dict[str, Any]) -> None:
 
 
 def _count_calls(model: Any, inputs: dict[str, Any]) -> int:
-    """Also removes empty batches of images from `inputs`, since the stock model refuses them."""
+    """Also flattens the pixels in `inputs`, and removes empty ones, which the stock model refuses."""
     calls = 0
     for pixels, grid, token in qwen2_5_vl.VISION_INPUTS:
         if inputs.get(pixels) is None:
@@ -84,7 +93,7 @@ def _count_calls(model: Any, inputs: dict[str, Any]) -> int:
         check_tensor(pixels, inputs[pixels])
         if inputs.get("mm_encoder_outputs") is not None:
             raise ValueError(f"the batch has both {pixels} and mm_encoder_outputs")
-        features = 0
+        features = patches = 0
         if inputs[pixels].numel() > 0 or inputs.get(grid) is not None:
             check_tensor(grid, inputs.get(grid))
             patches = int(inputs[grid].prod(-1).sum()) if inputs[grid].numel() else 0
@@ -95,6 +104,10 @@ def _count_calls(model: Any, inputs: dict[str, Any]) -> int:
                 raise ValueError(f"input_ids has {places} places for {pixels}, but {grid} describes {features}")
         if inputs[pixels].numel() == 0 and features == 0:
             inputs[pixels] = inputs[grid] = None
-        else:
-            calls += 1
+            continue
+        expected = [patches, qwen2_5_vl.patch_width(model.config.vision_config)]
+        if inputs[pixels].numel() != expected[0] * expected[1]:
+            raise ValueError(f"{pixels} has shape {list(inputs[pixels].shape)}, but {grid} describes {expected}")
+        inputs[pixels] = inputs[pixels].reshape(expected)
+        calls += 1
     return calls

@@ -4,7 +4,9 @@ from typing import Any
 
 from torch import nn
 
-from pymmperf.balance.encoder import GridEncoder
+from pymmperf.balance.costs import CostModel
+from pymmperf.balance.encoder.spec import EncoderSpec
+from pymmperf.balance.rows import Rows
 
 _CLASS_NAME = "Qwen2_5_VLForConditionalGeneration"
 
@@ -31,29 +33,22 @@ def vision_encoder(model: Any) -> Any:
     return model.model.visual
 
 
-def describe_vision_encoder(config: Any) -> GridEncoder:
-    """Costs are the multiply-adds of a forward pass, from the encoder's `vision_config`."""
-    width, merged = config.hidden_size, config.spatial_merge_size**2
-    patch_width = config.in_channels * config.temporal_patch_size * config.patch_size**2
-    full_blocks = len(set(config.fullatt_block_indexes) & set(range(config.depth)))
-    window_patches = (config.window_size // config.patch_size) ** 2
-    blocks = config.depth * width * (4 * width + 3 * config.intermediate_size)
-    window_attention = (config.depth - full_blocks) * 2 * width * window_patches
-    merger = width * (merged * width + config.out_hidden_size)
-    return GridEncoder(
-        patches_argument="hidden_states",
-        grid_argument="grid_thw",
-        output_field="pooler_output",
-        patch_width=patch_width,
-        merge=config.spatial_merge_size,
-        linear_cost=patch_width * width + blocks + window_attention + merger,
-        quadratic_cost=full_blocks * 2 * width,
-        derived_keywords=(
-            "position_ids",
-            "cu_seqlens",
-            "max_seqlen",
-            "window_index",
-            "cu_window_seqlens",
-            "max_window_seqlen",
+def patch_width(config: Any) -> int:
+    """From the encoder's `vision_config`."""
+    return int(config.in_channels * config.temporal_patch_size * config.patch_size**2)
+
+
+def describe_vision_encoder(config: Any) -> EncoderSpec:
+    width, merge = config.hidden_size, config.spatial_merge_size
+    embedding_and_merger = patch_width(config) * width + width * (merge**2 * width + config.out_hidden_size)
+    return EncoderSpec(
+        inputs={"hidden_states": Rows()},
+        sizes="grid_thw",
+        outputs={"pooler_output": Rows(lambda grid: grid.prod(1) // merge**2)},
+        cost=CostModel.from_config(config, extra_per_row=embedding_and_merger),
+        derived=dict.fromkeys(
+            ("position_ids", "cu_seqlens", "max_seqlen", "window_index", "cu_window_seqlens", "max_window_seqlen")
         ),
+        multiple_of=(1, merge, merge),
+        split_slices=True,
     )

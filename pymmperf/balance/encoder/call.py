@@ -1,0 +1,146 @@
+"""One balanced call of an encoder. It holds its own plan, so any number may be waiting for their backward pass."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pymmperf.balance.encoder.arguments import Arguments
+from pymmperf.balance.encoder.inputs import InputForms, Items
+from pymmperf.balance.encoder.outputs import Leaf, find_leaves, label_of
+from pymmperf.balance.encoder.placement import Placement
+from pymmperf.balance.encoder.spec import EncoderSpec
+from pymmperf.balance.report import BalanceReport
+from pymmperf.balance.rows import Rows, lengths_of
+from pymmperf.comm.delivery import Cut
+from pymmperf.comm.forms import TensorForm, needing_gradient, resized, without_rows
+from pymmperf.comm.groups import current_device
+from pymmperf.ops.checks import IntArray
+
+
+class Call:
+    def __init__(
+        self, spec: EncoderSpec, placement: Placement, forms: InputForms, items: Items, tolerance: float
+    ) -> None:
+        self._spec, self._placement, self.forms, self._items = spec, placement, forms, items
+        self._start = placement.unbalanced(items.owners)
+        self._encoders = placement.balanced(self._start, items.costs, items.input_rows[0], tolerance)
+        self._encoded = np.flatnonzero(self._encoders == placement.encoder)
+        self._stays_home = placement.is_data_parallel and np.array_equal(self._encoders, items.owners)
+        self._widths = items.widths[items.owners[self._encoded]].max(axis=0, initial=0)
+        self._bytes_moved = 0
+        self.received: list[Tensor] = []
+
+    def send_inputs(self, arguments: Arguments, needs_gradient: list[bool]) -> None:
+        """Replace this rank's own items in `arguments` by those that it encodes."""
+        spec, items = self._spec, self._items
+        has_items = bool((items.owners == self._placement.owner).any())
+        described = zip(spec.inputs.items(), self.forms.tensors, strict=True)
+        given = [(index, key, rows, form) for index, ((key, rows), form) in enumerate(described) if form is not None]
+        tensors, cuts = [], []
+        for index, key, rows, form in given:
+            dim, pad_dim = rows.dims(len(form.shape))
+            x = arguments.get(key) if self._placement.owner >= 0 else None
+            x = x if has_items and x is not None else without_rows(x, form)
+            if pad_dim is not None and not self._stays_home:
+                x = resized(x, pad_dim, int(items.widths[:, index].max()), rows.fill)
+            tensors.append(needing_gradient(x, needs_gradient[index]))
+            cuts.append(Cut(dim, items.input_rows[index]))
+        if not self._stays_home:
+            trip = self._placement.outward(items.owners, self._encoders)
+            self._bytes_moved += trip.forward.bytes_moved(tensors, cuts)
+            tensors = trip(tensors, cuts)
+        self.received = tensors
+
+        sizes = self._encoded_sizes() if len(self._encoded) else self._blank_size()
+        for key in spec.inputs:
+            arguments.drop(key)
+        for (index, key, rows, _), x in zip(given, self.received, strict=True):
+            if len(self._encoded) == 0:
+                x = self._with_blank(x, rows, sizes, int(items.widths[:, index].max()))
+            elif rows.pad_dim is not None:
+                x = resized(x, rows.pad_dim, int(self._widths[index]))
+            arguments.set(key, x)
+        self._describe_sizes(arguments, sizes)
+
+    def _encoded_sizes(self) -> IntArray:
+        sizes = self._items.sizes[self._encoded]
+        if self._spec.split_slices:
+            _, firsts, counts = np.unique(self._items.wholes[self._encoded], return_index=True, return_counts=True)
+            sizes = np.column_stack([counts, sizes[firsts, 1:]])
+        return sizes
+
+    def _blank_size(self) -> IntArray:
+        size = self._spec.multiple_of if self._spec.blank is None else self._spec.blank
+        return np.broadcast_to(size, (1, *(self.forms.size_shape or np.shape(size)))).astype(np.int64)
+
+    @staticmethod
+    def _with_blank(empty: Tensor, rows: Rows, size: IntArray, width: int) -> Tensor:
+        """Encoders refuse empty input, and DDP and FSDP2 need every rank to use every parameter.
+
+        Ones, because a mask of zeros makes NaN, which a gradient of zero does not cancel.
+        """
+        if rows.pad_dim is not None:
+            empty = resized(empty, rows.pad_dim, max(width, int(lengths_of(size)[0])))
+        shape = list(empty.shape)
+        shape[rows.dim] = int(rows.counts("the blank item", size)[0])
+        return torch.cat([empty, empty.new_ones(shape)], rows.dim)
+
+    def _describe_sizes(self, arguments: Arguments, sizes: IntArray) -> None:
+        spec, form = self._spec, self.forms.sizes
+        device = self.received[0].device if form is None else current_device(form.device_type)
+        tensor = torch.tensor(sizes, dtype=torch.int64 if form is None else form.dtype, device=device)
+        if spec.sizes_key is not None:
+            arguments.set(spec.sizes_key, sizes.tolist() if form is None else tensor)
+        for key, make in spec.derived.items():
+            if make is None:
+                arguments.drop(key)
+            else:
+                arguments.set(key, make(tensor))
+
+    def check_output(self, output: Any) -> tuple[list[Leaf], list[TensorForm]]:
+        leaves, forms, fields = find_leaves(self._spec, output), [], list(self._spec.output_fields.values())
+        for leaf in leaves:
+            rows, expected = fields[leaf.field], int(self._items.output_rows[leaf.field, self._encoded].sum())
+            forms.append(rows.form(label_of(leaf.path), leaf.tensor, expected if len(self._encoded) else None))
+            if rows.pad_dim is not None and len(self._encoded):
+                width = self._output_width(rows, self._widths)
+                if leaf.tensor.shape[rows.pad_dim] != width:
+                    label, shape = label_of(leaf.path), list(leaf.tensor.shape)
+                    raise ValueError(f"{label} has shape {shape}, but should be {width} along dim {rows.pad_dim}")
+        return leaves, forms
+
+    def _output_width(self, rows: Rows, input_widths: IntArray) -> int:
+        width = int(input_widths[self._spec.padded_input])
+        return width if rows.width is None or width == 0 else int(rows.width(width))
+
+    def return_features(self, leaves: list[Leaf], anchors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The features of this rank's own items, and the trip's own results."""
+        items, placement, fields = self._items, self._placement, list(self._spec.output_fields.values())
+        # A blank item's gradient of zero has to reach every output, and FSDP2 needs the same to hold on all ranks.
+        if self._stays_home and not anchors and len(np.unique(items.owners)) == placement.encoder_count:
+            return [leaf.tensor for leaf in leaves], []
+        tensors, cuts = [], []
+        for leaf in leaves:
+            rows = fields[leaf.field]
+            dim, pad_dim = rows.dims(leaf.tensor.dim())
+            x = leaf.tensor if len(self._encoded) else leaf.tensor.narrow(dim, 0, 0)
+            if pad_dim is not None:
+                x = resized(x, pad_dim, self._output_width(rows, items.widths.max(axis=0)), rows.fill)
+            tensors.append(x)
+            cuts.append(Cut(dim, items.output_rows[leaf.field]))
+        trip = placement.homeward(items.owners, self._encoders)
+        self._bytes_moved += trip.forward.bytes_moved(tensors, cuts)
+        results = trip(tensors, cuts, anchors)
+        own_widths = items.widths[placement.owner] * (placement.owner >= 0)
+        features = [
+            x if rows.pad_dim is None else resized(x, rows.pad_dim, self._output_width(rows, own_widths))
+            for x, rows in zip(results, (fields[leaf.field] for leaf in leaves), strict=True)
+        ]
+        return features, results
+
+    def report(self) -> BalanceReport:
+        before, after = (self._placement.loads(self._items.costs, each)[None] for each in (self._start, self._encoders))
+        moved = int((self._encoders != self._start).sum())
+        return BalanceReport.of_loads(before, after, len(self._start), moved, self._bytes_moved)

@@ -1,0 +1,99 @@
+"""Finding the described tensors in an encoder's nested output, and putting others in their place."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from pymmperf.balance.encoder.spec import EncoderSpec, Key
+
+Path = tuple[Any, ...]
+
+
+class Leaf(NamedTuple):
+    path: Path
+    field: int
+    """The index into the spec's outputs."""
+    tensor: Tensor
+
+
+def label_of(path: Path) -> str:
+    return "the output" + "".join(f"[{step!r}]" for step in path)
+
+
+def _children(node: Any) -> dict[Any, Any] | None:
+    if isinstance(node, Mapping):
+        return dict(node)
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    return dict(enumerate(node)) if isinstance(node, (list, tuple)) else None
+
+
+def tensors_in(node: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
+    if isinstance(node, Tensor):
+        yield path, node
+    for key, child in (_children(node) or {}).items():
+        yield from tensors_in(child, (*path, key))
+
+
+def map_tensors(node: Any, replace: Callable[[Path, Tensor], Any], path: Path = ()) -> Any:
+    """A copy of the containers in `node`, with every tensor replaced."""
+    if isinstance(node, Tensor):
+        return replace(path, node)
+    if (children := _children(node)) is None:
+        return node
+    mapped = {key: map_tensors(child, replace, (*path, key)) for key, child in children.items()}
+    if isinstance(node, (list, tuple)):
+        return type(node)(*mapped.values()) if hasattr(node, "_fields") else type(node)(mapped.values())
+    if isinstance(node, Mapping) and dataclasses.is_dataclass(node):
+        return type(node)(**mapped)  # transformers' ModelOutput keeps its keys and attributes in step.
+    result = copy.copy(node)
+    for key, child in mapped.items():
+        if isinstance(node, Mapping):
+            result[key] = child
+        else:
+            object.__setattr__(result, key, child)
+    return result
+
+
+def _resolve(output: Any, key: Key) -> Path | None:
+    """The path to a field, or None if a step on the way holds None."""
+    node, path = output, []
+    for word in str(key).split(".") if key != "" else []:
+        if node is None:
+            return None
+        children = _children(node) or {}
+        names = list(getattr(node, "_fields", ()))
+        step: Any = names.index(word) if word in names else word
+        if step not in children and word.removeprefix("-").isdigit() and -len(children) <= int(word) < len(children):
+            step = list(children)[int(word)]
+        if step not in children:
+            if dataclasses.is_dataclass(node) and getattr(node, word, False) is None:
+                return None
+            has = f", which has {names or list(children)}" if children else ""
+            raise ValueError(f"the output has no field {key!r}: {word!r} is not in a {type(node).__name__}{has}")
+        node = children[step]
+        path.append(step)
+    return tuple(path)
+
+
+def find_leaves(spec: EncoderSpec, output: Any) -> list[Leaf]:
+    """The described tensors. Of two fields that hold one, the deeper describes it."""
+    paths = [_resolve(output, key) for key in spec.output_fields]
+    fields = sorted(((path, index) for index, path in enumerate(paths) if path is not None), key=lambda f: -len(f[0]))
+    leaves = []
+    for path, tensor in tensors_in(output):
+        if found := [index for start, index in fields if path[: len(start)] == start]:
+            leaves.append(Leaf(path, found[0], tensor))
+    if not leaves:
+        where = f" in {list(spec.outputs)}" if isinstance(spec.outputs, Mapping) else ""
+        raise ValueError(f"the encoder's output, a {type(output).__name__}, has no tensor{where}")
+    return leaves
+
+
+def with_tensors(output: Any, leaves: list[Leaf], tensors: list[Tensor]) -> Any:
+    """`output` with these tensors for its leaves, and None for any other."""
+    by_path = {leaf.path: tensor for leaf, tensor in zip(leaves, tensors, strict=True)}
+    return map_tensors(output, lambda path, _: by_path.get(path))

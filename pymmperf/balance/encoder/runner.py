@@ -1,0 +1,142 @@
+"""Running an encoder's forward between the exchanges, and what is remembered from call to call."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.module_tracker import ModuleTracker
+
+from pymmperf.balance.encoder.arguments import Arguments
+from pymmperf.balance.encoder.backward_scope import BackwardScope
+from pymmperf.balance.encoder.call import Call
+from pymmperf.balance.encoder.inputs import CallForm, InputForms, agree_on_forms, describe_inputs, read_items
+from pymmperf.balance.encoder.outputs import Leaf, label_of, map_tensors, tensors_in, with_tensors
+from pymmperf.balance.encoder.placement import Placement
+from pymmperf.balance.encoder.spec import EncoderSpec
+from pymmperf.balance.report import Reporting
+from pymmperf.comm.forms import needing_gradient
+from pymmperf.comm.groups import device_types
+from pymmperf.comm.sizes import Gathered
+from pymmperf.ops.checks import IntArray
+from pymmperf.ops.rank_table.balance import as_tolerance
+
+_MOST_CHECKED_KINDS = 1024
+
+
+class Runner(Reporting):
+    def __init__(
+        self,
+        name: str,
+        spec: EncoderSpec,
+        placement: Placement,
+        tolerance: float = 0.01,
+        context: Callable[[], AbstractContextManager[Any]] | None = None,
+    ) -> None:
+        """`context` is open while the encoder runs, forward and backward."""
+        if not isinstance(spec, EncoderSpec):
+            raise TypeError(f"spec must be an EncoderSpec, got {spec!r}")
+        self._name, self.spec, self._placement, self.context = name, spec, placement, context
+        self._tolerance = as_tolerance(tolerance)
+        self._autocast_devices = list(filter(torch.amp.is_autocast_available, {"cpu", *device_types(placement.group)}))
+        self._earlier_forms: InputForms | None = None
+        self._checked_kinds: set[Hashable] = set()
+        # Plans are host work on changing integers, which torch.compile must not trace. Unbound, for deepcopy's sake.
+        self._eager_begin = torch.compiler.disable(Runner._begin)
+        self._eager_finish = torch.compiler.disable(Runner._finish)
+
+    def run(
+        self, encoder: nn.Module, forward: Callable[..., Any], names: Sequence[str], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """`names` are those of `forward`'s positional arguments."""
+        arguments, *state = self._eager_begin(self, encoder, names, args, kwargs)
+        with nullcontext() if self.context is None else self.context():
+            output = forward(*arguments.args, **arguments.kwargs)
+        return self._eager_finish(self, output, *state)
+
+    def _begin(
+        self, encoder: nn.Module, names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Arguments, Call, Hashable, BackwardScope | None]:
+        spec, placement, arguments = self.spec, self._placement, Arguments(names, args, kwargs)
+        own = arguments if placement.owner >= 0 else Arguments(names, (), {})
+
+        def describe() -> tuple[CallForm, IntArray]:
+            forms, integers = describe_inputs(spec, own)
+            needs_gradient = tuple(getattr(own.get(key), "requires_grad", False) for key in spec.inputs)
+            casts = {
+                torch.get_autocast_dtype(kind) for kind in self._autocast_devices if torch.is_autocast_enabled(kind)
+            }
+            mode = encoder.training, arguments.switches(), *sorted(map(str, casts))
+            return CallForm(self._name, torch.is_grad_enabled(), forms, needs_gradient, mode), integers
+
+        gathered = placement.exchange.gather_with_form(describe)
+        forms = agree_on_forms(spec, [arguments.label(key) for key in spec.inputs], gathered, self._earlier_forms)
+        call = Call(spec, placement, forms, read_items(spec, forms, self._by_owner(gathered)), self._tolerance)
+        needs_gradient = np.any([form.needs_gradient for form in gathered.forms], axis=0).tolist()
+        call.send_inputs(arguments, needs_gradient)
+        scope = None if self.context is None else BackwardScope(self.context, call.received[0].device)
+        kind = forms, *needs_gradient, torch.is_grad_enabled(), frozenset(form.mode for form in gathered.forms)
+        return arguments, call, kind, scope
+
+    def _by_owner(self, gathered: Gathered) -> list[IntArray]:
+        replicas = self._placement.owners.reshape(len(self._placement.owners), -1).tolist()
+        for first, *others in replicas:
+            for rank in others:
+                if not np.array_equal(gathered.values[first], gathered.values[rank]):
+                    raise ValueError(
+                        f"ranks {first} and {rank} are one replica of the decoder, so they must give {self._name} "
+                        "the same items, but the sizes differ"
+                    )
+        return [gathered.values[ranks[0]] for ranks in replicas]
+
+    def _finish(self, output: Any, call: Call, kind: Hashable, scope: BackwardScope | None) -> Any:
+        anchors = [] if scope is None else [scope.anchor]
+        if self._placement.is_pipelined:
+            # A stage may use neither its inputs nor its output here, yet both have a part in the backward pass.
+            anchors += [x for _, x in tensors_in([call.received, output]) if x.requires_grad]
+        if self._placement.is_pipelined or kind not in self._checked_kinds:
+            output, leaves = self._check_on_all_ranks(call, output)
+            if len(self._checked_kinds) >= _MOST_CHECKED_KINDS:
+                self._checked_kinds.clear()
+            self._checked_kinds.add(kind)
+        else:
+            leaves, _ = call.check_output(output)
+        features, returned = call.return_features(leaves, anchors)
+        if scope is not None:
+            scope.open_after(returned)
+        if not ModuleTracker().is_bw:  # Activation checkpointing repeats the call there.
+            self._earlier_forms = call.forms
+            self._record(call.report())
+        return with_tensors(output, leaves, features)
+
+    def _check_on_all_ranks(self, call: Call, output: Any) -> tuple[Any, list[Leaf]]:
+        """One more exchange, so that a wrong spec raises on every rank, and early stages learn the output's form."""
+        placement = self._placement
+        leaves: list[Leaf] = []
+        is_last_stage = placement.last_stage[placement.group.rank()]
+
+        def describe() -> tuple[Any, list[int]]:
+            if not is_last_stage:
+                return None, []
+            leaves[:], forms = call.check_output(output)
+            described = {
+                leaf.path: (leaf.field, form, leaf.tensor.requires_grad)
+                for leaf, form in zip(leaves, forms, strict=True)
+            }
+            blank = torch.empty(0, device="meta")
+            return (described, map_tensors(output, lambda *_: blank) if placement.is_pipelined else None), []
+
+        gathered = placement.exchange.gather_with_form(describe)
+        gathered.agreed(lambda form: list(form[0]), "the list of tensors in the output", placement.last_stage)
+        described, containers = gathered.forms[gathered.form_of[placement.last_stage.argmax()]]
+        for path in described:
+            for part, name in ((1, label_of(path)), (2, f"requires_grad of {label_of(path)}")):
+                gathered.agreed(lambda form: form[0][path][part], name, placement.last_stage)  # noqa: B023
+        if is_last_stage:
+            return output, leaves
+        return containers, [
+            Leaf(path, field, needing_gradient(form.empty(), needs_gradient))
+            for path, (field, form, needs_gradient) in described.items()
+        ]
