@@ -1,0 +1,61 @@
+"""The checked options of `balance_samples`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pymmperf.balance.costs import Cost
+from pymmperf.balance.rows import Rows
+from pymmperf.balance.samples.media import Media
+from pymmperf.ops.checks import as_int, check_choice
+
+IDS, MASK, LABELS = "input_ids", "attention_mask", "labels"
+TEXT = "text"
+
+TOKEN = "token"  # [samples, tokens, ...]
+POSITION = "position"  # [k, samples, tokens], as M-RoPE has them
+SAMPLE = "sample"  # [samples, ...], or a list
+BATCH = "batch"  # Stays on its rank.
+MEDIA = "media"
+
+
+@dataclass(frozen=True)
+class Options:
+    micro_batch_size: int | None
+    batches_per_step: int
+    token_ids: Mapping[str, int]
+    costs: Mapping[str, Cost]
+    media: Mapping[str, Media]
+    fields: Mapping[str, str]
+    fill: Mapping[str, object]
+    side: str | None
+    pad_to_multiple: int
+    filler: bool
+    tolerance: float
+
+    def __post_init__(self) -> None:
+        if self.micro_batch_size is not None:
+            as_int("micro_batch_size", self.micro_batch_size, minimum=1)
+        as_int("batches_per_step", self.batches_per_step, minimum=1)
+        as_int("pad_to_multiple", self.pad_to_multiple, minimum=1)
+        if self.side is not None:
+            check_choice("side", self.side, ("left", "right"))
+        for name, media in self.media.items():
+            if not isinstance(media, Media):
+                raise TypeError(f"media[{name!r}] must be a Media, got {media!r}")
+        for name, token_id in self.token_ids.items():
+            check_choice("a key of token_ids", name, list(self.media))
+            as_int(f"token_ids[{name!r}]", token_id)
+        for name, cost in self.costs.items():
+            check_choice("a key of costs", name, [TEXT, *self.media])
+            if not callable(cost):
+                raise TypeError(f"costs[{name!r}] must be a CostModel or a function of the sizes, got {cost!r}")
+        for name, kind in self.fields.items():
+            check_choice(f"fields[{name!r}]", kind, (TOKEN, POSITION, SAMPLE, BATCH))
+
+    def media_fields(self, media: Media) -> dict[str, Rows]:
+        """Less those that the user has given another kind."""
+        return {name: rows for name, rows in media.all_fields.items() if name not in self.fields}
+
+    def shared(self) -> str:
+        """What every rank has to agree on, or their plans would differ."""
+        return f"micro_batch_size={self.micro_batch_size}, tolerance={self.tolerance}, fill={dict(self.fill)}"

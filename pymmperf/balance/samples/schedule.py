@@ -1,0 +1,90 @@
+"""Which rank trains on each sample, and at which micro-step.
+
+Ranks wait for each other at every micro-step, so the time of a step is the sum of its micro-steps' busiest loads.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from pymmperf.balance.costs import FloatArray, as_integer_costs
+from pymmperf.ops.checks import MAX_RANKS, IntArray
+from pymmperf.ops.rank_table import plan_balance
+from pymmperf.ops.rank_table.balance import sum_by_rank
+
+
+class Schedule(NamedTuple):
+    micro_steps: IntArray
+    ranks: IntArray
+    """Both by sample."""
+
+    def loads(self, costs: FloatArray, world_size: int) -> FloatArray:
+        """[micro-steps, ranks]"""
+        slots = (int(self.micro_steps.max()) + 1) * world_size
+        loads = np.bincount(self.micro_steps * world_size + self.ranks, costs, slots)
+        return loads.astype(np.float64).reshape(-1, world_size)
+
+
+def as_given(owners: IntArray, micro_batch_size: int) -> Schedule:
+    """Every rank takes its own samples in order. `owners` is sorted and not empty."""
+    return Schedule(_turns(owners) // micro_batch_size, owners)
+
+
+def plan_schedule(
+    costs: FloatArray, sizes: IntArray, owners: IntArray, world_size: int, micro_batch_size: int, tolerance: float
+) -> Schedule:
+    """The fewest micro-steps that hold the samples. A micro-batch is empty only if there are too few samples."""
+    steps = -(-len(costs) // (world_size * micro_batch_size))
+    exact = as_integer_costs(costs)
+    best, best_time = None, 0
+    for schedule in _candidates(exact, sizes, owners, world_size, steps, micro_batch_size, tolerance):
+        loads = sum_by_rank(exact, schedule.micro_steps * world_size + schedule.ranks, steps * world_size)
+        time = int(loads.reshape(steps, world_size).max(axis=1).sum())
+        if best is None or time * (1 + tolerance) < best_time:
+            best, best_time = schedule, time
+    assert best is not None
+    return best
+
+
+def _turns(owners: IntArray) -> IntArray:
+    return np.arange(len(owners)) - np.searchsorted(owners, owners)
+
+
+def _candidates(
+    costs: IntArray, sizes: IntArray, owners: IntArray, ranks: int, steps: int, batch_size: int, tolerance: float
+) -> Iterator[Schedule]:
+    """From those that move the least to those that move the most."""
+    held = np.bincount(owners, minlength=ranks)
+    given = as_given(owners, batch_size)
+    if (-(-held // batch_size) == steps).all():
+        yield given
+        yield _heaviest_first(costs, given, ranks, steps)
+
+    # Places [steps, ranks], as even as can be. Spare samples go to the ranks that hold the most.
+    by_holding = np.argsort(np.argsort(-held, kind="stable"))
+    each, spare = divmod(len(costs), steps * ranks)
+    places = each + (np.arange(steps)[:, None] * ranks + by_holding < spare)
+    if batch_size > 1 and steps * ranks <= MAX_RANKS:
+        start = np.minimum(given.micro_steps, steps - 1) * ranks + owners
+        plan = plan_balance(
+            costs, start, steps * ranks, sizes=sizes, tolerance=tolerance, items_per_rank=places.ravel()
+        )
+        yield _heaviest_first(costs, Schedule(*np.divmod(plan.destinations.numpy(), ranks)), ranks, steps)
+
+    # Samples of like cost share a micro-step. With one sample a rank, nothing is better.
+    micro_steps, destinations = np.empty_like(owners), np.empty_like(owners)
+    order = np.lexsort((_turns(owners), -costs))
+    for step, chosen in enumerate(np.split(order, np.cumsum(places.sum(axis=1))[:-1])):
+        plan = plan_balance(
+            costs[chosen], owners[chosen], ranks, sizes=sizes[chosen], tolerance=tolerance, items_per_rank=places[step]
+        )
+        micro_steps[chosen], destinations[chosen] = step, plan.destinations.numpy()
+    yield Schedule(micro_steps, destinations)
+
+
+def _heaviest_first(costs: IntArray, schedule: Schedule, ranks: int, steps: int) -> Schedule:
+    """Every rank reorders its own micro-batches, so that the heavy ones coincide."""
+    loads = sum_by_rank(costs, schedule.micro_steps * ranks + schedule.ranks, steps * ranks).reshape(steps, ranks)
+    new_steps = np.argsort(np.argsort(-loads, axis=0, kind="stable"), axis=0)
+    return Schedule(new_steps[schedule.micro_steps, schedule.ranks], schedule.ranks)
