@@ -8,13 +8,15 @@ import zipfile
 import pymmperf
 from tests.helpers import ROOT, run_python
 
-LAYERS = ["cli", "integrations", "balance", "comm", "ops", "backend"]
+LAYERS = ["cli", "integrations", "layouts", "balance", "comm", "ops", "backend"]
 
 
 def test_the_public_names():
     assert set(pymmperf.__all__) == {
         *("set_backend", "use_backend", "active_backend", "linear_cross_entropy", "plan_balance", "Plan"),
         *("take_segments", "pad_segments", "unpad_segments", "zigzag_shard", "zigzag_restore", "patch_model"),
+        *("balance_encoder", "EncoderSpec", "Rows", "CostModel", "balance_samples", "Media", "BalanceReport"),
+        *("ModuleLayouts", "bind_megatron", "ragged_all_gather", "ragged_split"),
     }
 
 

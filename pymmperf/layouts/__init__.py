@@ -1,0 +1,120 @@
+"""`ModuleLayouts`: a parallel layout for each module of a model, on the same ranks."""
+
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from pymmperf.balance.encoder import EncoderBalancer
+from pymmperf.balance.encoder.placement import Placement
+from pymmperf.balance.encoder.runner import Runner
+from pymmperf.balance.encoder.spec import EncoderSpec
+from pymmperf.comm.groups import resolve_group, separate_group
+from pymmperf.comm.sizes import SizeExchange
+from pymmperf.layouts.config import DECODER, read_layouts
+from pymmperf.layouts.layout import DIMS, Layout, arrange_ranks, own_group_among
+from pymmperf.ops.checks import IntArray
+
+
+class ModuleLayouts(Mapping[str, Layout]):
+    """Each module's `Layout`, by name. Every rank builds it alike, after `init_process_group`."""
+
+    def __init__(self, modules: Mapping[str, Any], *, decoder: str = DECODER, order: str = "tp-cp-dp-pp") -> None:
+        """
+        Args:
+            modules: for each name, a dict of "tp", "cp" and "pp" (default 1; dp is the rest), or a named DeviceMesh.
+            decoder: the module whose ranks hold the batches. Its layout is the active one unless another is in use.
+            order: from the dim whose ranks are neighbours to the one whose ranks lie furthest apart, as in Megatron.
+        """
+        self._create(lambda: modules, decoder, order)
+
+    @classmethod
+    def from_config(cls, config: Any, *, order: str = "tp-cp-dp-pp") -> "ModuleLayouts":
+        """From a JSON or YAML file, a nested dict or parsed arguments. A fault on one rank raises on all."""
+        layouts = cls.__new__(cls)
+        layouts._create(partial(read_layouts, config), DECODER, order)
+        return layouts
+
+    def _create(self, read: Callable[[], Mapping[str, Any]], decoder: str, order: str) -> None:
+        if not dist.is_initialized():
+            raise RuntimeError("layouts need torch.distributed: call init_process_group first")
+        arranged: dict[str, IntArray] = {}
+        meshes: dict[str, DeviceMesh] = {}
+
+        def describe() -> tuple[Any, list[int]]:
+            if not isinstance(modules := read(), Mapping):
+                raise TypeError(f"modules must map names to sizes, got {modules!r}; from_config reads a file")
+            if decoder not in modules:
+                raise ValueError(f"the decoder, {decoder!r}, is not among the modules {list(modules)}")
+            for name in sorted(modules):
+                arranged[name] = arrange_ranks(name, modules[name], order, dist.get_world_size())
+            meshes.update({name: given for name, given in modules.items() if isinstance(given, DeviceMesh)})
+            shapes = {name: dict(zip(DIMS, ranks.shape, strict=True)) for name, ranks in arranged.items()}
+            return (shapes, decoder, [zlib.crc32(ranks.tobytes()) for ranks in arranged.values()]), []
+
+        gathered = SizeExchange(resolve_group(None)).gather_with_form(describe)
+        for part, name in enumerate(("the set of layouts", "the decoder", "the checksum of the ranks' order")):
+            gathered.agreed(itemgetter(part), name)
+        alone = own_group_among(np.arange(dist.get_world_size())[:, None])
+        self._layouts = {name: Layout(name, ranks, alone, meshes.get(name)) for name, ranks in arranged.items()}
+        self.order = "-".join(dim for dim in order.lower().split("-") if dim != "ep")
+        self._crossing_group = separate_group(None)
+        self.decoder = self._active = self._layouts[decoder]
+        self._listeners: list[Callable[[Layout], None]] = []
+
+    def __getitem__(self, name: str) -> Layout:
+        if name not in self._layouts:
+            raise KeyError(f"no module is named {name!r}; there are {list(self._layouts)}")
+        return self._layouts[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._layouts)
+
+    def __len__(self) -> int:
+        return len(self._layouts)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "ModuleLayouts":
+        return self  # Process groups cannot be copied; copies of a model share them.
+
+    @property
+    def active(self) -> Layout:
+        return self._active
+
+    @contextmanager
+    def use(self, name: str) -> Iterator[Layout]:
+        """Make a module's layout the active one for the block, for instance while building that module."""
+        earlier = self._active
+        self._activate(self[name])
+        try:
+            yield self._active
+        finally:
+            self._activate(earlier)
+
+    def on_switch(self, listener: Callable[[Layout], None]) -> None:
+        """Call `listener` with the layout that becomes active, to keep a framework's global state in step."""
+        self._listeners.append(listener)
+
+    def attach(
+        self, name: str, encoder: nn.Module | None, spec: EncoderSpec, *, tolerance: float = 0.01
+    ) -> EncoderBalancer:
+        """Run `encoder` in the layout `name`, forward and backward, while it is called in the decoder's.
+
+        Items are balanced on the way. The rules of `balance_encoder` hold, with all ranks as the group. The ranks of
+        one decoder replica pass the same items. If each module averages its gradients over its own "dp_cp" group,
+        they equal one process's.
+        """
+        placement = Placement(self.decoder.ranks, self[name].ranks, self._crossing_group)
+        return EncoderBalancer(encoder, Runner(name, spec, placement, tolerance, partial(self.use, name)))
+
+    def _activate(self, layout: Layout) -> None:
+        if layout is not self._active:
+            self._active = layout
+            for listener in self._listeners:
+                listener(layout)
