@@ -1,9 +1,24 @@
+"""The manual's examples."""
+
 import re
 
+import pytest
+
 from tests.helpers import ROOT
+from tests.ranks import on_ranks
 
 
-def test_the_api_pages_examples_run(backend):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "api.md").read_text(), re.DOTALL)
-    assert len(blocks) >= 4
+def run_examples(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    assert blocks
     exec("\n".join(blocks), {})
+
+
+@pytest.mark.parametrize("page", ["api.md", "balancing.md"])
+def test_in_one_process(backend, page):
+    run_examples(page)
+
+
+@on_ranks(4)
+def test_the_layouts_page():
+    run_examples("layouts.md")

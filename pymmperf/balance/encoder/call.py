@@ -13,7 +13,7 @@ from pymmperf.balance.encoder.placement import Placement
 from pymmperf.balance.encoder.spec import EncoderSpec
 from pymmperf.balance.report import BalanceReport
 from pymmperf.balance.rows import Rows, lengths_of
-from pymmperf.comm.delivery import Cut
+from pymmperf.comm.delivery import Cut, Trip
 from pymmperf.comm.forms import TensorForm, needing_gradient, resized, without_rows
 from pymmperf.comm.groups import current_device
 from pymmperf.ops.checks import IntArray
@@ -32,6 +32,14 @@ class Call:
         self._bytes_moved = 0
         self.received: list[Tensor] = []
 
+    @property
+    def outward(self) -> Trip:
+        return self._placement.outward(self._items.owners, self._encoders)
+
+    @property
+    def homeward(self) -> Trip:
+        return self._placement.homeward(self._items.owners, self._encoders)
+
     def send_inputs(self, arguments: Arguments, needs_gradient: list[bool]) -> None:
         """Replace this rank's own items in `arguments` by those that it encodes."""
         spec, items = self._spec, self._items
@@ -48,7 +56,7 @@ class Call:
             tensors.append(needing_gradient(x, needs_gradient[index]))
             cuts.append(Cut(dim, items.input_rows[index]))
         if not self._stays_home:
-            trip = self._placement.outward(items.owners, self._encoders)
+            trip = self.outward
             self._bytes_moved += trip.forward.bytes_moved(tensors, cuts)
             tensors = trip(tensors, cuts)
         self.received = tensors
@@ -130,7 +138,7 @@ class Call:
                 x = resized(x, pad_dim, self._output_width(rows, items.widths.max(axis=0)), rows.fill)
             tensors.append(x)
             cuts.append(Cut(dim, items.output_rows[leaf.field]))
-        trip = placement.homeward(items.owners, self._encoders)
+        trip = self.homeward
         self._bytes_moved += trip.forward.bytes_moved(tensors, cuts)
         results = trip(tensors, cuts, anchors)
         own_widths = items.widths[placement.owner] * (placement.owner >= 0)
