@@ -86,6 +86,8 @@ def test_hybrid_sharding_on_a_mesh():
 @on_ranks(3)
 def test_a_rank_without_the_encoder():
     pair, alone = dist.new_group([0, 2]), dist.new_group([1])
+    with pytest.raises(ValueError, match=r"need the encoder, but it is a module on rank 0 .* None on rank 1"):
+        pymmperf.balance_encoder(None if dist.get_rank() == 1 else Model().image_encoder, IMAGE_SPEC)
     if dist.get_rank() == 1:
         for spec in (IMAGE_SPEC, AUDIO_SPEC):
             pymmperf.balance_encoder(None, spec, group=alone).remove()
@@ -201,6 +203,33 @@ def test_a_video_is_shared_by_slice():
         torch.testing.assert_close(features.deepstack, one_process_model().image_encoder(pixels, grid).deepstack)
 
 
+@on_ranks(2)
+def test_an_empty_rank_takes_the_others_settings():
+    pixels, grid = on_rank_zero([LARGE, LARGE])
+    encoder = balanced().image_encoder
+    features = encoder(None, None) if dist.get_rank() else encoder(pixels, grid, gain=3.0)
+    if dist.get_rank() == 0:
+        torch.testing.assert_close(features.pooled, Model().image_encoder(pixels, grid, gain=3.0).pooled)
+
+
+@on_ranks(2)
+def test_unused_outputs_get_zero_gradients_whatever_the_plan():
+    encoder, even = balanced().image_encoder, make_batch(0, [LARGE])
+    for arguments in (on_rank_zero([LARGE, LARGE]), (even["pixels"], even["grid"])):
+        encoder.zero_grad()
+        encoder(*arguments).pooled.sum().backward()
+        assert not encoder.mergers[1].weight.grad.any() and encoder.mergers[0].weight.grad.any()
+
+
+@on_ranks(2)
+def test_under_fsdp2_all_ranks_inputs_need_a_gradient_or_none():
+    encoder = fully_shard(balanced().image_encoder)
+    pixels, grid = on_rank_zero([LARGE, LARGE])
+    encoder(pixels.requires_grad_(), grid).pooled.sum().backward()
+    with pytest.raises(ValueError, match="under FSDP2, an empty input must require a gradient"):
+        encoder(None if dist.get_rank() else pixels, grid)
+
+
 @on_ranks(3)
 def test_ways_to_pass_nothing():
     encoder = balanced().image_encoder
@@ -225,7 +254,8 @@ def test_balancing_twice_pausing_and_removing():
     with counted_collectives() as counts:
         if dist.get_rank() == 0:
             with model.images.paused():
-                assert model.image_encoder(*arguments).patches is not None
+                for encoder in (model.image_encoder, copy.deepcopy(model.image_encoder)):
+                    assert encoder(*arguments).patches is not None
             model.images.remove()
             assert model.image_encoder(*arguments).patches is not None and "forward" not in vars(model.image_encoder)
     assert not counts
@@ -253,6 +283,8 @@ def test_one_ranks_bad_call_raises_the_same_error_on_all():
         (partial(image, pixels[:, 1:], grid), ValueError, r"\[\*, 6\] on cpu on rank 0 .* \[\*, 5\]"),
         (torch.no_grad()(lambda: image(pixels, grid)), ValueError, r"is_grad_enabled\(\) is True on rank 0"),
         (partial(model.audio_encoder, batch["frames"], batch["lengths"]), ValueError, "ImageEncoder .* AudioEncoder"),
+        (partial(balanced().image_encoder, pixels, grid), ValueError, r"ImageEncoder \(balancer .* ImageEncoder \("),
+        (partial(image, pixels, grid, gain=2), ValueError, "gain, which the spec does not describe, is 1.0 .* but 2"),
     ]
     for call, kind, pattern in faults:
         with pytest.raises(kind, match=pattern) as caught:

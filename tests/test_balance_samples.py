@@ -4,6 +4,7 @@ import gc
 import itertools
 import random
 import threading
+from collections import UserDict
 
 import numpy as np
 import pytest
@@ -244,6 +245,79 @@ def test_media_of_the_users_own_and_other_options():
     assert second["input_ids"].tolist() == [[3, 3, 3, 0]] and second["table"] is batch["table"]
     assert second["extra"].tolist() == [[5] * 4] and third["extra"].tolist() == [[1, 5, 5, 5]] and "table" not in third
     assert balancer.total.calls == 2 and balancer.last.mean_load == 75
+
+
+def test_doubt_about_whose_the_items_are():
+    ids = torch.tensor([[IMAGE] * 8, [IMAGE, IMAGE, 1, IMAGE, IMAGE, 1, 1, 1]])
+    with pytest.raises(ValueError, match=r"\[8, 4\] image tokens in \[1, 2\] runs.* field of counts"):
+        list(balance_samples([{"input_ids": ids, "pixel_values": torch.ones(3, 1)}], token_ids=TOKEN_IDS))
+    batch = text([3, 1], pixel_values=torch.ones(2, 1), text_img_num=[2, 0], shapes=torch.ones(2, 2))
+    with pytest.warns(RuntimeWarning, match="shapes is taken as per-sample, but could be per-item"):
+        list(balance_samples([batch]))
+
+
+def test_padding_never_becomes_a_label():
+    batches = [text([n], shift_labels=torch.ones(1, n).long()) for n in (1, 2)]
+    (batch,) = balance_samples(batches, batches_per_step=2, micro_batch_size=2)
+    assert batch["shift_labels"].tolist() == [[1, -100], [1, 1]]
+    mask = torch.tensor([[0, 1], [1, 1]])
+    with pytest.warns(RuntimeWarning, match="predicted from the padding"):
+        list(balance_samples([{"input_ids": mask, "attention_mask": mask, "labels": mask.where(mask > 0, -100)}]))
+
+
+def test_images_in_slots_and_the_kind_of_dict():
+    pixels = torch.tensor([[0.0, 0, 0], [1, 2, 3], [4, 0, 0]]).view(3, 3, 1, 1, 1)
+    batch = UserDict(text([1, 9, 5], pixel_values=pixels, pixel_attention_mask=pixels[:, :, 0] > 0))
+    without, three, one = balance_samples([batch], micro_batch_size=1)
+    assert type(one) is UserDict and "pixel_values" not in without and "pixel_attention_mask" not in without
+    assert torch.equal(three["pixel_values"], pixels[1:2]) and torch.equal(one["pixel_values"], pixels[2:, :1])
+    assert_same(*map(dict, (*balance_samples([batch]), batch)))
+
+
+def test_batches_made_to_a_token_budget_stay_within_it():
+    batches = [text(lengths) for lengths in ([64], [2] * 32, [60], [2] * 32)]
+    assert sorted(batch["input_ids"].numel() for batch in balance_samples(batches, batches_per_step=4)) == [
+        60,
+        64,
+        64,
+        64,
+    ]
+
+
+@on_ranks(2)
+def test_packed_batches_move_with_their_boundaries():
+    def pack(*lengths):
+        ends = torch.tensor([0, *lengths]).cumsum(0).int()
+        return {"input_ids": torch.ones(1, sum(lengths)).long(), "cu_seq_lens_q": ends, "max_length_q": max(lengths)}
+
+    contents = {17: (9, 4, 4), 16: (8, 8), 5: (2, 3), 4: (4,)}
+    packs = [pack(*contents[total]) for total in [[17, 16], [5, 4]][dist.get_rank()]]
+    balancer = balance_samples(packs, batches_per_step=2)
+    for batch in balancer:
+        assert_same(batch, pack(*contents[batch["input_ids"].shape[1]]))
+    assert balancer.last.items_moved == 2
+    with pytest.raises(ValueError, match="micro_batch_size must be 1, got 2"):
+        list(balance_samples(packs, micro_batch_size=2))
+
+
+@on_ranks(2)
+def test_a_rank_whose_loader_fails_to_start_gets_fillers_of_the_right_shape():
+    class Unreadable:
+        def __iter__(self):
+            raise FileNotFoundError("shard 1")
+
+    batches = balance_samples(Unreadable() if dist.get_rank() else [text([3], target=torch.ones(1, 7))])
+    with pytest.raises(FileNotFoundError, match=r"rank 1 .* shard 1"):
+        next(batches)
+    assert next(batches)["target"].tolist() == [[1 - dist.get_rank()] * 7]
+
+
+def test_a_new_epoch_waits_for_the_old_ones_thread():
+    balancer, before = balance_samples([text([n]) for n in range(1, 9)], prefetch=2), set(threading.enumerate())
+    next(iter(balancer))
+    (thread,) = set(threading.enumerate()) - before
+    epoch = iter(balancer)
+    assert not thread.is_alive() and lengths_in(epoch) == [[n] for n in range(1, 9)]
 
 
 def test_the_prefetching_thread_ends_and_reads_only_so_far():

@@ -218,7 +218,7 @@ def test_impossible_requests_are_refused_before_any_work(save, refusal, options,
 @pytest.mark.parametrize(
     "option, value",
     [
-        *(("--ranks", value) for value in ("0", "8,x", ",", "16,384", "8,1,000")),
+        *(("--ranks", value) for value in ("0", "8,x", ",", "16,384", "12,288", "1,536", "8,1,000")),
         *(("--quadratic", value) for value in ("nan", "-1", "1/0")),
         *(("--per-rank", "1.5"), ("--steps", "0"), ("--seed", "-1")),
     ],

@@ -50,12 +50,13 @@ class Tiles(nn.Module):
         super().__init__()
         self.conv = nn.Conv2d(3, 4, 2, stride=2)
 
-    def forward(self, *, tiles, mask, unused=None):
+    def forward(self, *, tiles, mask, unused):
         x = self.conv(tiles) * mask[:, None]
         return {
             "rows": x.flatten(2).transpose(1, 2).flatten(0, 1),
             "more": Pair(x.float().sum(2), (None, x.argmax(1))),
             "note": "kept",
+            "lengths": [6] * len(x),
         }
 
 
@@ -67,12 +68,13 @@ def test_tiles_with_keywords_and_several_dtypes():
     encoder = Tiles().double()
 
     def make(count):
-        return {"tiles": torch.randn(count, 3, 4, 6).double(), "mask": torch.rand(count, 2, 3) > 0.3}
+        return {"tiles": torch.randn(count, 3, 4, 6).double(), "mask": torch.rand(count, 2, 3) > 0.3, "unused": None}
 
     arguments = assert_matches_stock(encoder, spec, make, [7, 0, 1])
     with counted_collectives() as counts:
         output = encoder(**arguments)
     assert counts == {"all_gather": 1, "all_to_all": 2}
+    assert output["lengths"] is None
     assert output["note"] == "kept" and output["more"].second[0] is None and not output["more"].second[1].requires_grad
 
 
@@ -203,6 +205,23 @@ def test_a_spec_that_is_wrong_for_one_ranks_items_raises_on_all():
         pymmperf.balance_encoder(encoder, dataclasses.replace(IMAGE_SPEC, **change))
         with pytest.raises(ValueError, match=pattern):
             encoder(batch["pixels"], batch["grid"])
+
+
+class Standardised(nn.Linear):
+    def forward(self, x, lengths):
+        return torch.cat([(clip - clip.mean(0)) / clip.std(0) for clip in super().forward(x).split(lengths)])
+
+
+def test_a_blank_item_must_not_spoil_the_gradients():
+    encoder, spec = Standardised(3, 2), EncoderSpec(inputs={"x": Rows()}, sizes="lengths")
+    pymmperf.balance_encoder(encoder, spec)
+    encoder(torch.randn(4, 3), [4])
+    with pytest.raises(ValueError, match="not finite for a blank item of size 1"), pytest.warns(UserWarning):
+        encoder(None, None)
+    pymmperf.balance_encoder(encoder, dataclasses.replace(spec, blank=3))
+    encoder(torch.randn(4, 3), [4])
+    encoder(None, None).sum().backward()
+    assert not encoder.weight.grad.any()
 
 
 def test_without_torch_distributed_empty_calls_still_work():

@@ -27,6 +27,7 @@ modules:
         ("model.cfg", f"---\n{YAML}...\n".encode("utf-16")),
     ],
 )
+@pytest.mark.filterwarnings("ignore:the parallel sizes at base")
 def test_files(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     assert read_layouts(tmp_path / name) == read_layouts(str(tmp_path / name)) == EXPECTED
@@ -36,16 +37,34 @@ def test_arguments_where_megatrons_options_describe_the_decoder():
     flat = Namespace(
         image_encoder_tp=1, image_encoder_cp=2, audio_encoder_tp=None, tensor_model_parallel_size=4, lr=0.1
     )
-    model = {"image_encoder": {"tp": 1, "cp": 2}, "audio_encoder": None, "text_decoder": {"num_layers": 2}}
-    nested = Namespace(mm=Namespace(model=model), tensor_model_parallel_size=4, data={"tp": "ignored"})
+    model = {"image_encoder": {"tp": 1, "cp": 2}, "text_decoder": {"num_layers": 2}}
+    nested = Namespace(mm=Namespace(model=model), tensor_model_parallel_size=4)
     nested.itself = nested
     assert read_layouts(flat) == read_layouts(nested) == EXPECTED
     assert read_layouts({"gpt_args": {"tensor_model_parallel_size": 4}, "model": model}) == EXPECTED
 
 
-def test_other_modules_need_all_three_sizes():
-    sizes = {"tp": 2, "cp": 1, "pp": 1}
-    assert read_layouts({"depth_encoder": sizes, "other": {"tp": 2}}) == {"depth_encoder": sizes, "text_decoder": {}}
+SIZES = {"tp": 2, "cp": 1, "pp": 1}
+
+
+@pytest.mark.parametrize(
+    "config, expected",
+    [
+        ({"depth": SIZES, "video_encoder": {"tp": 2}}, {"depth": SIZES, "video_encoder": {"tp": 2}}),
+        ({"video_encoder": {"parallel": SIZES}, "t5_encoder": {"layers": 2}}, {"video_encoder": SIZES}),
+        ({"model": {**SIZES, "imageEncoder": None}}, {"image_encoder": {}, "text_decoder": SIZES}),
+        ({"image_encoder": {"tp_degree": 2, "context_parallel": False}}, {"image_encoder": {"tp": 2}}),
+        ({"dp": 4, "image_encoder": {}}, {"image_encoder": {}, "text_decoder": {"dp": 4}}),
+        ({"dp": 4, "text_decoder": {"tp": 2}}, {"text_decoder": {"tp": 2}}),
+    ],
+)
+def test_whose_the_sizes_are(config, expected):
+    assert read_layouts(config) == {"text_decoder": {}, **expected}
+
+
+def test_sizes_that_no_module_takes_are_reported():
+    with pytest.warns(RuntimeWarning, match="at model.vit belong to no module"):
+        assert read_layouts({"model": {"vit": {"tp": 2}, "text_decoder": {}}}) == {"text_decoder": {}}
 
 
 @pytest.mark.parametrize(
@@ -55,6 +74,10 @@ def test_other_modules_need_all_three_sizes():
         ("a.yaml", "text_decoder:\n\ttp: 2", "a.yaml, line 2: not valid YAML"),
         ("a.yaml", "", "must hold a mapping"),
         ("a.yaml", "a: 1\n---\nb: 2", "2 YAML documents"),
+        ("a.yaml", "image_encoder: {tp:2, cp:2}", "has the text 'tp:2'"),
+        ("a.yaml", "image_encoder: tp=2", "has the text 'tp=2'"),
+        ("a.yaml", "image_encoder:\n  tp: 4\n  tp: 2", "gives tp twice, as 4 and as 2"),
+        ("a.json", '{"image_encoder": {"tp": 4, "tp": 2}}', "gives tp twice"),
         ("a.yaml", "lr: 1", "names no module"),
         ("a.yaml", "m: {image_encoder: {tp: two}}", "a.yaml: m.image_encoder.tp must be a positive whole number"),
         ("a.yaml", "image_encoder: {tp: yes}", "got True"),

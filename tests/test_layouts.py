@@ -129,6 +129,15 @@ def test_any_ratio_of_data_parallel_sizes_with_context_parallelism():
 
 
 @on_ranks(4)
+def test_fsdp2_over_data_and_context_parallel_ranks():
+    model, layouts = laid_out({"cp": 2}, {}, {})
+    model.image_encoder.block = ContextParallel(model.image_encoder.block, layouts["image_encoder"].group("cp"))
+    for module, layout in modules_and_layouts(model, layouts):
+        fully_shard(module, mesh=layout.mesh["dp", "cp"] if layout.cp > 1 else layout.mesh["dp"])
+    train(model, layouts, forward_and_backward(model), count=4)
+
+
+@on_ranks(4)
 def test_input_gradients_across_layouts():
     for encoder, decoder in itertools.permutations(({}, {"tp": 2}, {"tp": 4}), 2):
         model, layouts = laid_out({}, encoder, decoder)

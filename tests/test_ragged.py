@@ -72,6 +72,7 @@ def test_a_split_with_empty_pieces_and_its_gradients():
     rank, x = dist.get_rank(), torch.arange(6.0).view(2, 3).requires_grad_()
     assert ragged_split(torch.arange(5)).tolist() == [[0, 1], [2], [3], [4]][rank]
     for gradient, expected in (("zeros", [(rank + 1) * (i == rank) for i in range(3)]), ("gather", [1, 2, 3])):
+        ragged_split(x, gradient=gradient)  # The first may have to make a group.
         with counted_collectives() as counts:
             piece = ragged_split(x, dim=-1, gradient=gradient)
         assert piece.tolist() == x[:, rank : rank + 1].tolist() and not counts
@@ -94,6 +95,26 @@ def test_a_rank_with_none_and_a_group_of_some_ranks():
     assert rank != 1 or x.grad.tolist() == [[111, 111]]
     if rank != 1:
         assert ragged_all_gather(torch.tensor([rank]), group=pair).tensor.tolist() == [0, 2]
+
+
+class Gathering(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.before, self.after = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+
+    def forward(self, x):
+        return self.after(ragged_all_gather(self.before(x) if len(x) else x, pad_dim=1).tensor).square().sum()
+
+
+@on_ranks(2)
+def test_the_backward_exchange_keeps_out_of_ddps_way():
+    model, x = Gathering(), torch.randn(3, 2)
+    expected = torch.autograd.grad(model.after(model.before(x)).square().sum(), model.before.weight)[0]
+    wrapped = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True, bucket_cap_mb=1e-6)
+    for _ in range(3):
+        model.zero_grad()
+        wrapped(torch.empty(0) if dist.get_rank() else x).backward()
+        torch.testing.assert_close(model.before.weight.grad, expected)
 
 
 @on_ranks(2)

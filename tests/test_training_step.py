@@ -100,8 +100,8 @@ def test_gradient_checkpointing():
 @on_ranks(2)
 def test_a_deep_copy_under_torch_compile():
     model = copy.deepcopy(patched())
-    for layer in model.model.language_model.layers:
-        layer.forward = torch.compiler.disable(layer.forward)  # Only the patch is under test.
+    for part in (model.model.language_model, *model.model.visual.blocks):
+        part.forward = torch.compiler.disable(part.forward)  # Only the patch is under test.
     compiled = torch.compile(DistributedDataParallel(model), backend="eager")
     # The first step's graph must not be reused unchanged when only the peer's batch differs.
     steps = [[{"images": [MEDIUM]}, {"images": [SMALL]}], STEPS[-1], STEPS[1]]

@@ -51,6 +51,11 @@ class Rows:
         checked_total(label, counts)
         return counts
 
+    def unit_sizes(self, name: str, rows: int) -> IntArray:
+        """The sizes of items that are all alike, and have `rows` rows together."""
+        one = np.ones(1, dtype=np.int64)
+        return one.repeat(rows // max(1, self.counts(name, one)[0]))
+
     def dims(self, ndim: int) -> tuple[int, int | None]:
         """`dim` and `pad_dim`, not negative."""
         dim, pad_dim = wrap_dim(self.dim, ndim), None if self.pad_dim is None else wrap_dim(self.pad_dim, ndim)

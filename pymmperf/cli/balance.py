@@ -135,7 +135,8 @@ def _integer(least: int, most: int) -> Callable[[str], int]:
 def _ranks(text: str) -> list[int]:
     # "64,512" is a list, but "16,384" and "1,000" are more likely to be one number.
     for first, second in re.findall(r"(?<!\d)(?=(\d{1,3}),(\d{3})(?!\d))", text):
-        if second.startswith("0") or int(first + second).bit_count() == 1:
+        joined = int(first + second)
+        if second.startswith("0") or joined.bit_count() == 1 or (joined % 256 == 0 and joined <= _MOST_RANKS):
             raise argparse.ArgumentTypeError(f"{first},{second} is ambiguous; write {first}{second}, or use a space")
     parts = text.replace(",", " ").split()
     if not parts or not all(re.fullmatch(r"\d{1,20}", part) and int(part) > 0 for part in parts):

@@ -85,6 +85,16 @@ def separate_group(group: GroupLike) -> dist.ProcessGroup:
     return created[wishes[given[dist.get_rank()][0]]]
 
 
+def apart_from_ddp(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """For the default group, a separate one. A smaller group stays, since only all ranks together can make another."""
+    if group is SOLO or group is not dist.group.WORLD:
+        return group
+    created = _created.setdefault(group, {})
+    if None not in created:
+        created[None] = separate_group(None)
+    return created[None]
+
+
 def _describe(group: GroupLike) -> tuple[tuple[int, ...], str, timedelta | None] | None:
     if isinstance(group, DeviceMesh):
         if group.get_coordinate() is None:

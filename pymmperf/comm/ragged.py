@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pymmperf.comm.collectives import all_gather_equal, all_to_all_flat
 from pymmperf.comm.forms import TensorForm, needing_gradient, resized, without_rows
-from pymmperf.comm.groups import GroupLike, resolve_group
+from pymmperf.comm.groups import GroupLike, apart_from_ddp, resolve_group
 from pymmperf.comm.sizes import SizeExchange
 from pymmperf.ops.checks import Integers, as_int_array, check_choice, check_tensor, checked_total, wrap_dim
 from pymmperf.ops.segments import as_fill, take_segments, unpad_segments
@@ -44,12 +44,12 @@ def ragged_all_gather(
         gradient: "sum" adds up every rank's gradient for these rows, so all ranks must run the backward pass.
             "slice" takes this rank's alone and does not communicate: right if all ranks do the same with the result.
     """
-    group = resolve_group(group)
+    group = apart_from_ddp(resolve_group(group))
 
     def describe() -> tuple[Any, list[int]]:
         check_choice("gradient", gradient, ("sum", "slice"))
         check_choice("side", side, ("left", "right"))
-        if x is None:
+        if x is None or (getattr(x, "shape", None) == (0,) and not {dim, pad_dim} <= {0, -1, None}):
             return (None, gradient, torch.is_grad_enabled()), [0, 0, False]
         check_tensor("x", x)
         as_fill(fill, x.dtype)
@@ -89,7 +89,7 @@ def ragged_split(
     side: str = "right",
     gradient: str = "zeros",
 ) -> Tensor:
-    """This rank's piece of an `x` that every rank holds: the inverse of `ragged_all_gather`. It does not communicate.
+    """This rank's piece of an `x` that every rank holds: the inverse of `ragged_all_gather`. It exchanges no data.
 
     Args:
         lengths: each rank's share of `dim`. By default they are near-equal, and the first ranks get the spare rows.
@@ -114,7 +114,7 @@ def ragged_split(
 
     start, length = int(shares[:rank].sum()), int(shares[rank])
     if gradient == "gather":
-        piece = _Slice.apply(x, dim, shares.tolist(), group)
+        piece = _Slice.apply(x, dim, shares.tolist(), apart_from_ddp(group))
     else:
         piece = take_segments(x, [start], [length], dim=dim)
     if pad_dim is None:

@@ -1,53 +1,60 @@
 """Finding each module's parallel sizes in a nested JSON or YAML config, or in parsed arguments."""
 
-import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pymmperf._text_files import read_text
+from pymmperf.layouts.config_files import load_config
 
 DECODER = "text_decoder"
 STANDARD_MODULES = ("image_encoder", "audio_encoder", DECODER)
-_GENERAL_SECTIONS = ("", "args", "gpt_args", "parallel", "parallelism")
+_GENERAL_SECTIONS = ("", "args", "gptargs", "parallel", "parallelism")
 _LONG_NAMES = {"tp": "tensor", "cp": "context", "pp": "pipeline", "dp": "data"}
 _DIMS = {
-    name: dim
+    stem + ending: dim
     for dim, word in _LONG_NAMES.items()
-    for name in (dim, f"{dim}_size", f"{word}_parallel_size", f"{word}_model_parallel_size")
+    for stem in (dim, f"{word}parallel", f"{word}modelparallel")
+    for ending in ("", "size", "degree")
 }
 
 Sizes = dict[str, int]
+Place = tuple[str, Sizes]
 
 
 def read_layouts(config: Any) -> dict[str, Sizes]:
-    """The standard modules that `config` mentions, and any other entry that gives all of tp, cp and pp."""
+    """Each module that `config` mentions, with the sizes that it gives."""
     source = "the config"
     if isinstance(config, (str, os.PathLike)):
-        source, config = os.fspath(config), _load(Path(config))
+        source, config = os.fspath(config), load_config(Path(config), is_size_name)
     if (root := _entries(config)) is None:
         raise ValueError(f"{source} must hold a mapping of settings, got {type(config).__name__}")
     try:
-        found: dict[str, list[tuple[str, Sizes]]] = {}
-        for name, where, sizes in _walk(root, "", "", ()):
-            found.setdefault(name, []).append((where, sizes))
+        found: dict[str, list[Place]] = {}
+        for name, place in _walk(root, "", "", (), ""):
+            found.setdefault(name, []).append(place)
         # Megatron's own options describe the decoder.
-        general = _agreed(DECODER, found.pop("", []), fallback=True)
+        general = _agreed(DECODER, found.pop("", []))
         layouts = {name: _agreed(name, places) for name, places in found.items()}
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from None
     if not layouts:
         raise ValueError(f"{source} names no module: expected {', '.join(STANDARD_MODULES)} with tp, cp and pp")
-    return {**layouts, DECODER: {**general, **layouts.get(DECODER, {})}}
+    own = layouts.get(DECODER, {})
+    if any(general.get(dim, 1) != size for dim, size in own.items()):
+        general.pop("dp", None)  # It followed from the other defaults.
+    return {**layouts, DECODER: general | own}
 
 
 def as_sizes(entries: Mapping[Any, Any], where: str) -> Sizes:
-    """The parallel sizes among `entries`, under their short or their Megatron names."""
+    """The parallel sizes among `entries`, under their short or their long names."""
     sizes: Sizes = {}
     for key, value in entries.items():
-        if (dim := _DIMS.get(_normal(key))) is None or value is None:
+        _refuse_run_together(key, f"{where}{key}")
+        is_switch = isinstance(value, bool) and _normal(key).endswith("parallel")
+        if (dim := _DIMS.get(_normal(key))) is None or value is None or is_switch:
             continue
         if not re.fullmatch(r"\+?0*[1-9]\d{0,8}(\.0*)?", str(value).strip(), re.ASCII):
             raise ValueError(f"{where}{key} must be a positive whole number, got {value!r}")
@@ -61,7 +68,12 @@ def is_size_name(key: Any) -> bool:
 
 
 def _normal(key: Any) -> str:
-    return re.sub(r"[-\s]", "_", str(key).strip().lower())
+    return re.sub(r"[-_\s]", "", str(key).lower())
+
+
+def _refuse_run_together(text: Any, where: str) -> None:
+    if isinstance(text, str) and re.match(r"\s*(tp|cp|pp|dp)\s*[:=]", text, re.IGNORECASE):
+        raise ValueError(f"{where} has the text {text!r}; write a mapping such as {{tp: 2}}, with the space")
 
 
 def _entries(node: Any) -> Mapping[Any, Any] | None:
@@ -72,68 +84,47 @@ def _entries(node: Any) -> Mapping[Any, Any] | None:
     return vars(node) if type(node).__name__.endswith("Namespace") or hasattr(node, "__dataclass_fields__") else None
 
 
-def _walk(
-    node: Any, key: str, where: str, ancestors: tuple[int, ...], module: str = ""
-) -> Iterator[tuple[str, str, Sizes]]:
-    """(module or "", the place, its sizes), with `module` the standard one that `node` lies in."""
+def _walk(node: Any, key: str, where: str, ancestors: tuple[int, ...], module: str) -> list[tuple[str, Place]]:
+    """The places with sizes, each with its module, or "" for the decoder's defaults. `node` lies inside `module`."""
     if id(node) in ancestors:
-        return
+        return []
     ancestors = (*ancestors, id(node))
     if isinstance(node, (list, tuple)):
-        for index, item in enumerate(node):
-            yield from _walk(item, key, f"{where[:-1]}[{index}].", ancestors, module)
-        return
+        items = (_walk(item, key, f"{where[:-1]}[{i}].", ancestors, module) for i, item in enumerate(node))
+        return [found for each in items for found in each]
+    standard = {_normal(name): name for name in STANDARD_MODULES}
     if (entries := _entries(node)) is None:
-        return
-    module = _normal(key) if _normal(key) in STANDARD_MODULES else module
-    if module or (key and {"tp", "cp", "pp"} <= set(map(_normal, entries)) and _normal(key) not in _GENERAL_SECTIONS):
-        yield module or key, where[:-1], as_sizes(entries, where)
-    elif _normal(key) in _GENERAL_SECTIONS:
-        yield "", where[:-1] or "the top level", as_sizes(entries, where)
+        if _normal(key) not in standard:
+            return []
+        _refuse_run_together(node, where[:-1])
+        return [(standard[_normal(key)], (where[:-1], {}))]
+
+    is_named = not module and _normal(key).endswith(("encoder", "decoder", "tower"))
+    module = standard.get(_normal(key), key if is_named else module)
+    inside: list[tuple[str, Place]] = []
     for name, child in entries.items():
-        for standard in STANDARD_MODULES:  # Flat arguments, such as --image-encoder-tp.
-            rest = _normal(name).removeprefix(f"{standard}_")
-            if rest != _normal(name) and rest in _DIMS and child is not None:
-                yield standard, f"{where}{name}", as_sizes({rest: child}, f"{where}{standard}_")
-        yield from _walk(child, str(name), f"{where}{name}.", ancestors, module)
+        for start, owner in standard.items():  # Flat arguments, such as --image-encoder-tp.
+            if _normal(name).startswith(start) and (rest := _normal(name)[len(start) :]) in _DIMS and child is not None:
+                inside.append((owner, (f"{where}{name}", as_sizes({rest: child}, f"{where}{owner}_"))))
+        inside += _walk(child, str(name), f"{where}{name}.", ancestors, module)
+
+    dims = {_DIMS[_normal(name)] for name in entries if is_size_name(name)}
+    if not module and _normal(key) not in _GENERAL_SECTIONS and not any(name in STANDARD_MODULES for name, _ in inside):
+        if not dims >= {"tp", "cp", "pp"}:
+            if dims:
+                warnings.warn(f"the parallel sizes at {where[:-1]} belong to no module", RuntimeWarning, stacklevel=2)
+            return inside
+        module = key
+    sizes = as_sizes(entries, where)
+    return (
+        [(module, (where[:-1] or "the top level", sizes)), *inside] if sizes or module in STANDARD_MODULES else inside
+    )
 
 
-def _agreed(module: str, places: list[tuple[str, Sizes]], fallback: bool = False) -> Sizes:
+def _agreed(module: str, places: list[Place]) -> Sizes:
     first: dict[str, tuple[str, int]] = {}
     for where, sizes in places:
         for dim, size in sizes.items():
             if first.setdefault(dim, (where, size))[1] != size:
                 raise ValueError(f"{module} has {dim} {first[dim][1]} at {first[dim][0]}, but {size} at {where}")
-    return {dim: size for dim, (_, size) in first.items() if not (fallback and dim == "dp")}
-
-
-def _load(path: Path) -> Any:
-    text = read_text(path)
-    if path.suffix.lower() in (".yaml", ".yml") or not (
-        path.suffix.lower() == ".json" or text.lstrip().startswith("{")
-    ):
-        return _load_yaml(path, text)
-    # People leave comments and trailing commas in configs. Blanking them keeps the line numbers.
-    for noise in (r"//[^\r\n]*|#[^\r\n]*|/\*.*?\*/", r",(?=\s*[}\]])"):
-        text = re.sub(
-            rf'("(?:\\.|[^"\\])*")|{noise}', lambda m: m[1] or re.sub(r"\S", " ", m[0]), text, flags=re.DOTALL
-        )
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
-
-
-def _load_yaml(path: Path, text: str) -> Any:
-    try:
-        import yaml
-    except ImportError:
-        raise ImportError(f"reading {path} needs PyYAML: pip install PyYAML") from None
-    try:
-        documents = [document for document in yaml.safe_load_all(text) if document is not None]
-    except yaml.YAMLError as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
-        raise ValueError(f"{path}{f', line {mark.line + 1}' if mark else ''}: not valid YAML: {problem}") from None
-    if len(documents) > 1:
-        raise ValueError(f"{path} holds {len(documents)} YAML documents, but a config is one")
-    return documents[0] if documents else None
+    return {dim: size for dim, (_, size) in first.items()}

@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from pymmperf.balance.encoder.spec import Key
@@ -28,17 +29,33 @@ def innermost_module(module: nn.Module) -> nn.Module:
     return module
 
 
-def check_keys(module: nn.Module, keys: Sequence[Key]) -> None:
-    parameters = inspect.signature(innermost_module(module).forward).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        for key in keys:
-            if isinstance(key, str) and key not in parameters:
-                raise ValueError(f"{type(module).__name__} has no argument {key!r}; it takes {list(parameters)}")
+class Parameters(NamedTuple):
+    positional: Sequence[str]
+    defaults: dict[str, Any]
+    """Of every named parameter; `inspect.Parameter.empty` if it has none."""
+
+    @classmethod
+    def of(cls, module: nn.Module, keys: Sequence[Key]) -> "Parameters":
+        """Those of the module's `forward`, which must accept `keys`."""
+        module = innermost_module(module)
+        every = inspect.signature(module.forward).parameters
+        if not any(each.kind is each.VAR_KEYWORD for each in every.values()):
+            for key in (key for key in keys if isinstance(key, str) and key not in every):
+                raise ValueError(f"{type(module).__name__} has no argument {key!r}; it takes {list(every)}")
+        named = {name: each.default for name, each in every.items() if not each.kind.name.startswith("VAR_")}
+        return cls(positional_names(module.forward), named)
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, str, torch.dtype) or (type(value) is float and value == value)
 
 
 class Arguments:
-    def __init__(self, names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self._names, self.args, self.kwargs = names, list(args), dict(kwargs)
+    def __init__(self, parameters: Parameters, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._names, self._defaults = parameters
+        self.args, self.kwargs = list(args), dict(kwargs)
 
     def label(self, key: Key) -> str:
         return self._locate(key)[1] or f"argument {key}"
@@ -59,8 +76,8 @@ class Arguments:
 
     def drop(self, key: Key) -> None:
         position, name = self._locate(key)
-        if position is not None and position < len(self.args):
-            self.args[position] = None
+        if (position is not None and position < len(self.args)) or name in self._defaults:
+            self.set(key, None)
         elif name is not None:
             self.kwargs.pop(name, None)
 
@@ -68,6 +85,12 @@ class Arguments:
         """By position, and by name where it is known."""
         by_position = {position: self.get(position) for position in range(max(len(self.args), len(self._names)))}
         return {**by_position, **dict(zip(self._names, by_position.values(), strict=False)), **self.kwargs}  # type: ignore[dict-item]
+
+    def settings(self, described: Sequence[Key]) -> dict[str, Any]:
+        """The plain values of the named parameters that are not `described`, defaults included."""
+        values = {**self._defaults, **dict(zip(self._names, self.args, strict=False)), **self.kwargs}
+        others = self._defaults.keys() - map(self.label, described)
+        return {name: values[name] for name in self._defaults if name in others and _is_plain(values[name])}
 
     def switches(self) -> tuple[tuple[str, bool], ...]:
         """The arguments that may change what the output holds, such as `return_dict`."""

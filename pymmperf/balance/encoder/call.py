@@ -29,6 +29,7 @@ class Call:
         self._encoded = np.flatnonzero(self._encoders == placement.encoder)
         self._stays_home = placement.is_data_parallel and np.array_equal(self._encoders, items.owners)
         self._widths = items.widths[items.owners[self._encoded]].max(axis=0, initial=0)
+        self.has_blanks = not np.bincount(self._encoders, minlength=placement.encoder_count).all()
         self._bytes_moved = 0
         self.received: list[Tensor] = []
 
@@ -87,13 +88,16 @@ class Call:
     def _with_blank(empty: Tensor, rows: Rows, size: IntArray, width: int) -> Tensor:
         """Encoders refuse empty input, and DDP and FSDP2 need every rank to use every parameter.
 
-        Ones, because a mask of zeros makes NaN, which a gradient of zero does not cancel.
+        A mask of zeros or a variance of zero makes NaN, which a gradient of zero does not cancel.
         """
         if rows.pad_dim is not None:
             empty = resized(empty, rows.pad_dim, max(width, int(lengths_of(size)[0])))
         shape = list(empty.shape)
         shape[rows.dim] = int(rows.counts("the blank item", size)[0])
-        return torch.cat([empty, empty.new_ones(shape)], rows.dim)
+        blank = empty.new_ones(shape)
+        if blank.is_floating_point():
+            blank -= torch.arange(blank.numel(), device=blank.device).sin().square().view(shape) / 4
+        return torch.cat([empty, blank], rows.dim)
 
     def _describe_sizes(self, arguments: Arguments, sizes: IntArray) -> None:
         spec, form = self._spec, self.forms.sizes
@@ -119,6 +123,14 @@ class Call:
                     raise ValueError(f"{label} has shape {shape}, but should be {width} along dim {rows.pad_dim}")
         return leaves, forms
 
+    def check_blank(self, leaves: list[Leaf]) -> None:
+        for leaf in leaves if len(self._encoded) == 0 else ():
+            if leaf.tensor.requires_grad and not leaf.tensor.detach().isfinite().all():
+                raise ValueError(
+                    f"{label_of(leaf.path)} is not finite for a blank item of size {self._blank_size()[0].tolist()}, "
+                    "which would spoil the gradients; give the spec a larger blank"
+                )
+
     def _output_width(self, rows: Rows, input_widths: IntArray) -> int:
         width = int(input_widths[self._spec.padded_input])
         return width if rows.width is None or width == 0 else int(rows.width(width))
@@ -126,8 +138,8 @@ class Call:
     def return_features(self, leaves: list[Leaf], anchors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The features of this rank's own items, and the trip's own results."""
         items, placement, fields = self._items, self._placement, list(self._spec.output_fields.values())
-        # A blank item's gradient of zero has to reach every output, and FSDP2 needs the same to hold on all ranks.
-        if self._stays_home and not anchors and len(np.unique(items.owners)) == placement.encoder_count:
+        # The trip gives unused outputs a gradient of zero. DDP and FSDP2 need that not to depend on the plan.
+        if self._stays_home and len(leaves) == 1 and not anchors and not self.has_blanks:
             return [leaf.tensor for leaf in leaves], []
         tensors, cuts = [], []
         for leaf in leaves:

@@ -27,10 +27,11 @@ class InputForms(NamedTuple):
 class CallForm(NamedTuple):
     """What one rank says of its call, beside the integers."""
 
-    encoder: str
+    balancer: str
     has_gradients: bool
     inputs: InputForms
     needs_gradient: tuple[bool, ...]
+    settings: dict[str, Any]
     mode: tuple[Any, ...]
     """Whatever else may change the kinds of tensor in the output."""
 
@@ -91,11 +92,10 @@ def _read_own_sizes(spec: EncoderSpec, arguments: Arguments, first_label: str, f
         check_tensor(first_label, first)
     is_empty = first is None or first.numel() == 0
     if spec.sizes is None:
-        rows, one = next(iter(spec.inputs.values())), np.ones(1, dtype=np.int64)
-        if is_empty:
-            return one[:0]
-        rows.form(first_label, first, None)
-        return one.repeat(first.shape[rows.dim] // max(1, rows.counts(first_label, one)[0]))
+        rows = next(iter(spec.inputs.values()))
+        if not is_empty:
+            rows.form(first_label, first, None)
+        return rows.unit_sizes(first_label, 0 if is_empty else first.shape[rows.dim])
     if callable(spec.sizes):
         label, given = "sizes", None if is_empty else spec.sizes(arguments.as_dict())
     else:
@@ -114,11 +114,25 @@ def _read_own_sizes(spec: EncoderSpec, arguments: Arguments, first_label: str, f
     return sizes
 
 
+def _has_items(spec: EncoderSpec, gathered: Gathered) -> np.ndarray:
+    return np.array([len(values) > len(spec.inputs) for values in gathered.values])
+
+
+def agree_on_settings(spec: EncoderSpec, gathered: Gathered) -> dict[str, Any]:
+    """An item is encoded with another rank's arguments, so they must be its owner's. Empty ranks follow."""
+    has_items = _has_items(spec, gathered)
+    settings: dict[str, Any] = gathered.forms[gathered.form_of[has_items.argmax()]].settings
+    for name, value in settings.items() if has_items.any() and len(gathered.forms) > 1 else ():
+        label = f"the argument {name}, which the spec does not describe,"
+        gathered.agreed(lambda form: form.settings.get(name, value), label, has_items)  # noqa: B023
+    return settings
+
+
 def agree_on_forms(spec: EncoderSpec, labels: list[str], gathered: Gathered, earlier: InputForms | None) -> InputForms:
     """The forms of the ranks that have items. If none has any, those of an empty tensor or of an `earlier` call."""
-    gathered.agreed(lambda form: form.encoder, "the encoder that is called")
+    gathered.agreed(lambda form: form.balancer, "the encoder that is called")
     gathered.agreed(lambda form: form.has_gradients, "torch.is_grad_enabled()")
-    has_items = np.array([len(values) > len(labels) for values in gathered.values])
+    has_items = _has_items(spec, gathered)
     if has_items.any():
         gathered.agreed(lambda form: list(form.inputs.size_shape), "the shape of an item's size", has_items)
         for index, label in enumerate(labels):

@@ -2,9 +2,11 @@
 
 import copy
 import dataclasses
+import numbers
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from pymmperf.balance.encoder.spec import EncoderSpec, Key
@@ -31,6 +33,12 @@ def _children(node: Any) -> dict[Any, Any] | None:
     return dict(enumerate(node)) if isinstance(node, (list, tuple)) else None
 
 
+def _holds_numbers(node: Any) -> bool:
+    if isinstance(node, (list, tuple)):
+        return len(node) > 0 and all(map(_holds_numbers, node))
+    return isinstance(node, numbers.Number)
+
+
 def tensors_in(node: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
     if isinstance(node, Tensor):
         yield path, node
@@ -39,9 +47,11 @@ def tensors_in(node: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
 
 
 def map_tensors(node: Any, replace: Callable[[Path, Tensor], Any], path: Path = ()) -> Any:
-    """A copy of the containers in `node`, with every tensor replaced."""
+    """A copy of the containers in `node`, with every tensor replaced. Other rows of numbers become None."""
     if isinstance(node, Tensor):
         return replace(path, node)
+    if isinstance(node, np.ndarray) or (isinstance(node, list) and _holds_numbers(node)):
+        return None
     if (children := _children(node)) is None:
         return node
     mapped = {key: map_tensors(child, replace, (*path, key)) for key, child in children.items()}

@@ -1,18 +1,27 @@
 """Running an encoder's forward between the exchanges, and what is remembered from call to call."""
 
-from collections.abc import Callable, Hashable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import nn
 from torch.utils.module_tracker import ModuleTracker
 
-from pymmperf.balance.encoder.arguments import Arguments
+from pymmperf.balance.encoder.arguments import Arguments, Parameters
 from pymmperf.balance.encoder.backward_scope import BackwardScope
 from pymmperf.balance.encoder.call import Call
-from pymmperf.balance.encoder.inputs import CallForm, InputForms, agree_on_forms, describe_inputs, read_items
+from pymmperf.balance.encoder.inputs import (
+    CallForm,
+    InputForms,
+    agree_on_forms,
+    agree_on_settings,
+    describe_inputs,
+    read_items,
+)
 from pymmperf.balance.encoder.outputs import Leaf, label_of, map_tensors, tensors_in, with_tensors
 from pymmperf.balance.encoder.placement import Placement
 from pymmperf.balance.encoder.spec import EncoderSpec
@@ -24,6 +33,13 @@ from pymmperf.ops.checks import IntArray
 from pymmperf.ops.rank_table.balance import as_tolerance
 
 _MOST_CHECKED_KINDS = 1024
+_counters: WeakKeyDictionary[Any, Iterator[int]] = WeakKeyDictionary()
+
+
+def _is_fully_sharded(module: nn.Module) -> bool:
+    from torch.distributed.fsdp import FSDPModule
+
+    return isinstance(module, FSDPModule)
 
 
 class Runner(Reporting):
@@ -38,9 +54,11 @@ class Runner(Reporting):
         """`context` is open while the encoder runs, forward and backward."""
         if not isinstance(spec, EncoderSpec):
             raise TypeError(f"spec must be an EncoderSpec, got {spec!r}")
-        self._name, self.spec, self._placement, self.context = name, spec, placement, context
-        self._tolerance = as_tolerance(tolerance)
-        self._autocast_devices = list(filter(torch.amp.is_autocast_available, {"cpu", *device_types(placement.group)}))
+        self.spec, self.placement, self.context, self._tolerance = spec, placement, context, as_tolerance(tolerance)
+        # The number tells two encoders of one class apart.
+        number = next(_counters.setdefault(placement.group, itertools.count(1)))
+        self._name = f"{name} (balancer {number}, tolerance {self._tolerance})"
+        self._devices = sorted(filter(torch.amp.is_autocast_available, {"cpu", *device_types(placement.group)}))
         self._earlier_forms: InputForms | None = None
         self._checked_kinds: set[Hashable] = set()
         # Plans are host work on changing integers, which torch.compile must not trace. Unbound, for deepcopy's sake.
@@ -48,40 +66,47 @@ class Runner(Reporting):
         self._eager_finish = torch.compiler.disable(Runner._finish)
 
     def run(
-        self, encoder: nn.Module, forward: Callable[..., Any], names: Sequence[str], /, *args: Any, **kwargs: Any
+        self, encoder: nn.Module, forward: Callable[..., Any], parameters: Parameters, /, *args: Any, **kwargs: Any
     ) -> Any:
-        """`names` are those of `forward`'s positional arguments."""
-        arguments, *state = self._eager_begin(self, encoder, names, args, kwargs)
+        arguments, *state = self._eager_begin(self, encoder, parameters, args, kwargs)
         with nullcontext() if self.context is None else self.context():
             output = forward(*arguments.args, **arguments.kwargs)
         return self._eager_finish(self, output, *state)
 
     def _begin(
-        self, encoder: nn.Module, names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]
+        self, encoder: nn.Module, parameters: Parameters, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Arguments, Call, Hashable, BackwardScope | None]:
-        spec, placement, arguments = self.spec, self._placement, Arguments(names, args, kwargs)
-        own = arguments if placement.owner >= 0 else Arguments(names, (), {})
+        spec, placement, arguments = self.spec, self.placement, Arguments(parameters, args, kwargs)
+        own = arguments if placement.owner >= 0 else Arguments(parameters, (), {})
+        settings, labels = arguments.settings(spec.argument_keys), [arguments.label(key) for key in spec.inputs]
 
         def describe() -> tuple[CallForm, IntArray]:
             forms, integers = describe_inputs(spec, own)
             needs_gradient = tuple(getattr(own.get(key), "requires_grad", False) for key in spec.inputs)
-            casts = {
-                torch.get_autocast_dtype(kind) for kind in self._autocast_devices if torch.is_autocast_enabled(kind)
-            }
-            mode = encoder.training, arguments.switches(), *sorted(map(str, casts))
-            return CallForm(self._name, torch.is_grad_enabled(), forms, needs_gradient, mode), integers
+            casts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in self._devices]
+            mode = encoder.training, arguments.switches(), *casts
+            return CallForm(self._name, torch.is_grad_enabled(), forms, needs_gradient, settings, mode), integers
 
         gathered = placement.exchange.gather_with_form(describe)
-        forms = agree_on_forms(spec, [arguments.label(key) for key in spec.inputs], gathered, self._earlier_forms)
-        call = Call(spec, placement, forms, read_items(spec, forms, self._by_owner(gathered)), self._tolerance)
+        forms = agree_on_forms(spec, labels, gathered, self._earlier_forms)
+        for name, value in agree_on_settings(spec, gathered).items():
+            if name in settings and settings[name] != value:
+                arguments.set(name, value)
         needs_gradient = np.any([form.needs_gradient for form in gathered.forms], axis=0).tolist()
+        if any(needs_gradient) and torch.is_grad_enabled() and _is_fully_sharded(encoder):
+            # FSDP2 has seen the inputs already, and orders its backward collectives by this.
+            name = f"under FSDP2, an empty input must require a gradient if others do; requires_grad of {labels}"
+            gathered.agreed(lambda form: list(form.needs_gradient), name)
+        call = Call(spec, placement, forms, read_items(spec, forms, self._by_owner(gathered)), self._tolerance)
         call.send_inputs(arguments, needs_gradient)
-        scope = None if self.context is None else BackwardScope(self.context, call.received[0].device)
-        kind = forms, *needs_gradient, torch.is_grad_enabled(), frozenset(form.mode for form in gathered.forms)
-        return arguments, call, kind, scope
+        scope = None
+        if self.context is not None:
+            scope = BackwardScope(self.context, next(encoder.parameters(), call.received[0]).device)
+        modes = frozenset(form.mode for form in gathered.forms)
+        return arguments, call, (forms, *needs_gradient, torch.is_grad_enabled(), modes, call.has_blanks), scope
 
     def _by_owner(self, gathered: Gathered) -> list[IntArray]:
-        replicas = self._placement.owners.reshape(len(self._placement.owners), -1).tolist()
+        replicas = self.placement.owners.reshape(len(self.placement.owners), -1).tolist()
         for first, *others in replicas:
             for rank in others:
                 if not np.array_equal(gathered.values[first], gathered.values[rank]):
@@ -93,10 +118,10 @@ class Runner(Reporting):
 
     def _finish(self, output: Any, call: Call, kind: Hashable, scope: BackwardScope | None) -> Any:
         anchors = [] if scope is None else [scope.anchor]
-        if self._placement.is_pipelined:
+        if self.placement.is_pipelined:
             # A stage may use neither its inputs nor its output here, yet both have a part in the backward pass.
             anchors += [x for _, x in tensors_in([call.received, output]) if x.requires_grad]
-        if self._placement.is_pipelined or kind not in self._checked_kinds:
+        if self.placement.is_pipelined or kind not in self._checked_kinds:
             output, leaves = self._check_on_all_ranks(call, output)
             if len(self._checked_kinds) >= _MOST_CHECKED_KINDS:
                 self._checked_kinds.clear()
@@ -113,7 +138,7 @@ class Runner(Reporting):
 
     def _check_on_all_ranks(self, call: Call, output: Any) -> tuple[Any, list[Leaf]]:
         """One more exchange, so that a wrong spec raises on every rank, and early stages learn the output's form."""
-        placement = self._placement
+        placement = self.placement
         leaves: list[Leaf] = []
         is_last_stage = placement.last_stage[placement.group.rank()]
 
@@ -121,6 +146,7 @@ class Runner(Reporting):
             if not is_last_stage:
                 return None, []
             leaves[:], forms = call.check_output(output)
+            call.check_blank(leaves)
             described = {
                 leaf.path: (leaf.field, form, leaf.tensor.requires_grad)
                 for leaf, form in zip(leaves, forms, strict=True)

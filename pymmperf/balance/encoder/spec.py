@@ -18,7 +18,7 @@ class EncoderSpec:
 
     inputs: Mapping[Key, Rows]
     """The tensors that travel with the items. Every item has rows in the first; the others may be None on all ranks.
-    Arguments that the spec does not mention are passed on as they are."""
+    Arguments that the spec does not mention must mean the same on every rank."""
     outputs: Rows | Mapping[Key, Rows] = field(default_factory=Rows)
     """For every tensor of the output, or by field: a name, an index, or a path such as "hidden_states.-2". A field may
     hold a list of tensors. Tensors in other fields would belong to other ranks' items, so they become None."""
@@ -31,7 +31,7 @@ class EncoderSpec:
     multiple_of: int | Sequence[int] = 1
     """What the encoder requires of sizes, for all columns or for each."""
     blank: int | Sequence[int] | None = None
-    """The size of the item of ones that a rank with nothing to do encodes. The default is `multiple_of`."""
+    """The size of the made-up item that a rank with nothing to do encodes. The default is `multiple_of`."""
     split_slices: bool = False
     """The first column of a grid counts slices, such as a video's, that may be encoded on different ranks."""
 

@@ -45,7 +45,7 @@ def balance_samples(
             with `mm_token_type_ids`, a field of counts, or exactly one item in every sample.
         costs: a cost function for "text" and for each kind of media. The default is the number of rows.
         media: further kinds, or other descriptions of the three standard ones.
-        fields: a field's kind where its shape leaves doubt: "token", "position", "sample" or "batch".
+        fields: a field's kind where its shape leaves doubt: "token", "position", "sample", "pack" or "batch".
         fill: what pads a field, and stands in where a batch lacks it. Ids and labels default to the batches' own.
         side: where the padding goes. The default follows the batches.
         pad_to_multiple: of the micro-batches' length.
@@ -84,13 +84,14 @@ class SampleBalancer(Reporting):
         """Whether the latest micro-batch is the last of its step."""
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        if not isinstance(self._batches, Iterator):
+        if self._steps is not None and not isinstance(self._batches, Iterator):
+            self._steps.close()
             self._steps = None
         return _Pass(self)
 
     def __next__(self) -> dict[str, Any]:
         if self._steps is None:
-            self._steps = Steps(iter(self._batches), *self._settings)
+            self._steps = Steps(self._batches, *self._settings)
         if (micro_batch := self._steps.next()) is None:
             raise StopIteration
         if micro_batch.report is not None:

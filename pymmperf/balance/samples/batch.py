@@ -1,5 +1,6 @@
 """Reading one batch: what its fields may be, and the samples in it. Nothing here communicates."""
 
+from collections import UserDict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -8,9 +9,23 @@ import torch
 from torch import Tensor
 
 from pymmperf.balance.costs import CostModel, costs_of
-from pymmperf.balance.rows import Rows, read_sizes
-from pymmperf.balance.samples.media import Media, items_per_sample
-from pymmperf.balance.samples.options import BATCH, IDS, LABELS, MASK, MEDIA, POSITION, SAMPLE, TEXT, TOKEN, Options
+from pymmperf.balance.rows import Rows
+from pymmperf.balance.samples.media import Media, items_per_sample, read_item_sizes, used_slots
+from pymmperf.balance.samples.options import (
+    BATCH,
+    IDS,
+    LABELS,
+    MASK,
+    MEDIA,
+    PACK,
+    POSITION,
+    SAMPLE,
+    SLOTS,
+    TEXT,
+    TOKEN,
+    Options,
+)
+from pymmperf.balance.samples.padding import find_padding
 from pymmperf.comm.delivery import row_bytes
 from pymmperf.comm.forms import TensorForm
 from pymmperf.ops.checks import IntArray, check_tensor
@@ -37,7 +52,8 @@ class BatchForm(NamedTuple):
     """Each field's possible readings, the likeliest first."""
     padded_sides: tuple[str, ...]
     padding: tuple[tuple[str, int], ...]
-    """The values that pad the ids and labels, if the batch shows them."""
+    items_like_samples: int
+    """1 if some media have as many items as there are samples, and 2 if those are not one in each."""
 
 
 def name_of(path: Path) -> str:
@@ -64,15 +80,19 @@ class Batch:
     def __init__(self, given: Any, options: Options) -> None:
         if not isinstance(given, Mapping):
             raise TypeError(f"a batch must be a dict, got a {type(given).__name__}")
-        self._options = options
+        self._options, self._items_like_samples = options, 0
+        self.container: Any = type(given) if isinstance(given, UserDict) else dict
+        """transformers' BatchFeature is worth keeping for its `to`."""
         self._values: dict[Path, Any] = {}
         self._containers: dict[Path, str] = {}
         self.constants: dict[Path, Any] = {}
         for path, value in _flatten(given):
             converted, container = _as_tensor_or_list(value)
-            if not container or options.fields.get(name_of(path)) == BATCH:
+            kind = options.kind_of(name_of(path))
+            if value is None or kind == BATCH or (not container and kind != PACK):
                 self.constants[path] = value
                 continue
+            converted, container = (value, "") if kind == PACK else (converted, container)
             if isinstance(converted, Tensor):
                 check_tensor(name_of(path), converted)
                 if converted.requires_grad:
@@ -80,47 +100,25 @@ class Batch:
             self._values[path], self._containers[path] = converted, container
         named = {name_of(path): value for path, value in self._values.items()}
 
-        self._ids = named.get(IDS)
-        if not isinstance(self._ids, Tensor) or self._ids.dim() < 2:
-            found = list(self._ids.shape) if isinstance(self._ids, Tensor) else type(given.get(IDS)).__name__
+        ids = named.get(IDS)
+        if not isinstance(ids, Tensor) or ids.dim() < 2:
+            found = list(ids.shape) if isinstance(ids, Tensor) else type(given.get(IDS)).__name__
             raise ValueError(f"a batch needs {IDS}, a tensor [samples, tokens], got {found}; it has {list(given)}")
-        self._starts, self._stops, sides, padding = self._find_padding(self._ids, named)
-        self.costs = costs_of(options.costs.get(TEXT, CostModel()), self._stops - self._starts)
-        self.sizes = (self._stops - self._starts) * 24
+        self._starts, self._stops, sides, padding = find_padding(ids, named)
+        self.lengths = self._stops - self._starts
+        self.costs = costs_of(options.costs.get(TEXT, CostModel()), self.lengths)
+        self.sizes = self.lengths * 24
         """Roughly each sample's bytes."""
         self._media_cuts: dict[Path, tuple[int, IntArray]] = {}
         readings: dict[Path, tuple[Reading, ...]] = {}
         for name, media in options.media.items():
-            readings |= self._read_media(name, media, self._ids, named)
+            readings |= self._read_media(name, media, ids, named)
         readings = {path: readings[path] if path in readings else self._readings(path) for path in self._values}
-        self.form = BatchForm(tuple((path, found) for path, found in readings.items() if found), sides, padding)
+        fields = tuple((path, found) for path, found in readings.items() if found)
+        self.form = BatchForm(fields, sides, padding, self._items_like_samples)
 
     def __len__(self) -> int:
         return len(self._starts)
-
-    @staticmethod
-    def _find_padding(
-        ids: Tensor, named: dict[str, Any]
-    ) -> tuple[IntArray, IntArray, tuple[str, ...], tuple[tuple[str, int], ...]]:
-        (samples, tokens), mask = ids.shape[:2], named.get(MASK)
-        if samples and not tokens:
-            raise ValueError(f"{IDS} has shape {list(ids.shape)}, but a sample needs at least one token")
-        if mask is None or samples == 0:
-            return np.zeros(samples, dtype=np.int64), np.full(samples, tokens), (), ()
-        if not isinstance(mask, Tensor) or mask.shape != ids.shape[:2]:
-            found = list(mask.shape) if isinstance(mask, Tensor) else f"a {type(mask).__name__}"
-            raise ValueError(f"{MASK} must be a tensor of shape {[samples, tokens]}, as {IDS} is, got {found}")
-        is_real = (mask != 0).numpy(force=True)
-        starts = is_real.argmax(axis=1)
-        stops = np.where(is_real.any(axis=1), tokens - is_real[:, ::-1].argmax(axis=1), 1)
-        sides = ("left",) * bool(starts.any()) + ("right",) * bool((is_real.any(axis=1) & ~is_real[:, -1]).any())
-        padding = {}
-        if len(padded := np.flatnonzero(stops - starts < tokens)):
-            place = int(padded[0]), 0 if starts[padded[0]] else -1
-            found_values = {name: named[name] for name in (IDS, LABELS) if name in named}
-            padding = {name: int(x[place]) for name, x in found_values.items() if getattr(x, "shape", 0) == mask.shape}
-        # A label that is not negative would be learnt from.
-        return starts, stops, sides, tuple(pair for pair in padding.items() if pair[0] == IDS or pair[1] < 0)
 
     def _read_media(
         self, name: str, media: Media, ids: Tensor, named: dict[str, Any]
@@ -129,29 +127,26 @@ class Batch:
         paths = {name_of(path): path for path in self._values if name_of(path) in fields}
         if data_name not in fields or not paths:
             return {}
-        data, data_rows = named.get(data_name), fields[data_name]
-        if all(
-            (named[field].numel() if isinstance(named[field], Tensor) else len(named[field])) == 0 for field in paths
-        ):
+        if all(0 in getattr(named[field], "shape", [len(named[field])]) for field in paths):
             return dict.fromkeys(paths.values(), ())
-        if data is None:
+        if data_name not in paths:
             raise ValueError(f"the batch has {next(iter(paths))}, but no {data_name}")
-        if isinstance(data, Tensor):
-            data_rows.form(data_name, data, None)
-        given = media.sizes(named) if callable(media.sizes) else named.get(media.sizes or "")
-        if given is None:
-            one = np.ones(1, dtype=np.int64)
-            rows_in_all = data.shape[data_rows.dim] if isinstance(data, Tensor) else len(data)
-            sizes = one.repeat(rows_in_all // max(1, data_rows.counts(data_name, one)[0]))
-        else:
-            sizes = read_sizes(media.sizes if isinstance(media.sizes, str) else f"the {name} sizes", given)
+        counts, kind = None, MEDIA
+        if media.in_slots(named) if callable(media.in_slots) else media.in_slots:
+            counts, used = used_slots(len(self), {field: named[field] for field in (data_name, *paths)})
+            named, kind = named | used, SLOTS
+            self._values.update({path: used[field] for field, path in paths.items()})
+        sizes = read_item_sizes(name, media, named)
 
         readings: dict[Path, tuple[Reading, ...]] = {}
         item_ends = {path: np.append(0, np.cumsum(fields[field].counts(field, sizes))) for field, path in paths.items()}
         for field, path in paths.items():
             form = self._check_media_field(field, fields[field], named[field], int(item_ends[path][-1]))
-            readings[path] = (Reading(MEDIA, self._containers[path], form),)
-        counts = items_per_sample(name, media, self._options.token_ids.get(name), named, ids, sizes)
+            readings[path] = (Reading(kind, self._containers[path], form),)
+        if counts is None:
+            counts = items_per_sample(name, media, self._options.token_ids.get(name), named, ids, sizes)
+            if len(sizes) == len(self):
+                self._items_like_samples = max(self._items_like_samples, 1 + bool((counts != 1).any()))
         costs = costs_of(self._options.costs.get(name, CostModel()), sizes)
         self.costs += np.bincount(np.repeat(np.arange(len(self)), counts), costs, len(self))
         for field, path in paths.items():
@@ -172,6 +167,13 @@ class Batch:
     def _readings(self, path: Path) -> tuple[Reading, ...]:
         value, container, name = self._values[path], self._containers[path], name_of(path)
         both = tuple(self._values[IDS,].shape[:2])
+        if self._options.kind_of(name) == PACK:
+            if len(self) != 1 or self.lengths[0] != both[1] or self._options.pad_to_multiple > 1:
+                raise ValueError(
+                    f"{name} describes a packed batch, which must be one row with no padding, before and after "
+                    f"balancing; {IDS} has shape {list(both)}"
+                )
+            return (Reading(PACK, container, TensorForm.of(value, 0) if isinstance(value, Tensor) else None),)
         shape = tuple(value.shape) if isinstance(value, Tensor) else (len(value),)
         free_dims = {
             TOKEN: (0, 1) if shape[:2] == both else None,
@@ -194,15 +196,23 @@ class Batch:
         if not found:
             raise ValueError(
                 f"{name} has shape {list(shape)}, which is not per {' or '.join(kinds)} beside {IDS} of shape "
-                f"{list(both)}; describe it in media, or give its kind in fields ({BATCH!r} stays on its rank)"
+                f"{list(both)}; describe it in media, or give its kind in fields "
+                f"({BATCH!r} is for what does not describe the samples)"
             )
         return found if len(self) else ()
+
+    def sample_shapes(self) -> dict[Path, tuple[int, ...]]:
+        """Of the tensors that may be per-sample."""
+        fields = (path for path, readings in self.form.fields if readings[-1].kind == SAMPLE and readings[-1].form)
+        return {path: tuple(self._values[path].shape[1:]) for path in fields}
 
     def sample(self, index: int, kinds: Mapping[Path, str]) -> Sample:
         start, stop, sample = int(self._starts[index]), int(self._stops[index]), {}
         for path, _ in self.form.fields:
             value, kind = self._values[path], kinds[path]
-            if kind == MEDIA:
+            if kind == PACK:
+                sample[path] = value
+            elif kind in (MEDIA, SLOTS):
                 dim, ends = self._media_cuts[path]
                 first, last = ends[index : index + 2].tolist()
                 if last > first:

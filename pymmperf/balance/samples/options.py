@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from pymmperf.balance.costs import Cost
 from pymmperf.balance.rows import Rows
@@ -15,7 +16,9 @@ TOKEN = "token"  # [samples, tokens, ...]
 POSITION = "position"  # [k, samples, tokens], as M-RoPE has them
 SAMPLE = "sample"  # [samples, ...], or a list
 BATCH = "batch"  # Stays on its rank.
-MEDIA = "media"
+PACK = "pack"  # Describes a batch of one packed sample, as cu_seqlens does, and moves with it.
+MEDIA = "media"  # Items joined along a dim.
+SLOTS = "slot"  # Items as [samples, slots, ...], with zeros in the unused slots.
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Options:
     costs: Mapping[str, Cost]
     media: Mapping[str, Media]
     fields: Mapping[str, str]
-    fill: Mapping[str, object]
+    fill: Mapping[str, Any]
     side: str | None
     pad_to_multiple: int
     filler: bool
@@ -50,7 +53,12 @@ class Options:
             if not callable(cost):
                 raise TypeError(f"costs[{name!r}] must be a CostModel or a function of the sizes, got {cost!r}")
         for name, kind in self.fields.items():
-            check_choice(f"fields[{name!r}]", kind, (TOKEN, POSITION, SAMPLE, BATCH))
+            check_choice(f"fields[{name!r}]", kind, (TOKEN, POSITION, SAMPLE, PACK, BATCH))
+
+    def kind_of(self, name: str) -> str | None:
+        """If the field's name decides it."""
+        is_packing = name.rpartition(".")[2].startswith(("cu_seq", "max_seqlen", "max_length_"))
+        return self.fields.get(name, PACK if is_packing else None)
 
     def media_fields(self, media: Media) -> dict[str, Rows]:
         """Less those that the user has given another kind."""

@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+import torch
+
 T = TypeVar("T")
 
 
@@ -17,9 +19,15 @@ class Prefetcher(Generic[T]):
         self._room, self._is_over = threading.Semaphore(depth), False
         stop = threading.Event()
         # The thread holds no reference to this object, so it ends once nobody else does.
-        weakref.finalize(self, _stop, stop, self._room)
-        arguments = (read, self._results, self._room, stop)
-        threading.Thread(target=_read_ahead, args=arguments, name="pymmperf-prefetch", daemon=True).start()
+        self._stop = weakref.finalize(self, _stop, stop, self._room)
+        arguments = (_on_this_device(read), self._results, self._room, stop)
+        self._thread = threading.Thread(target=_read_ahead, args=arguments, name="pymmperf-prefetch", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Wait for the thread: a DataLoader with persistent workers has one iterator for all its epochs."""
+        self._stop()
+        self._thread.join()
 
     def __call__(self) -> T | None:
         if self._is_over:
@@ -30,6 +38,20 @@ class Prefetcher(Generic[T]):
             raise error
         self._is_over = result is None
         return result
+
+
+def _on_this_device(read: Callable[[], T]) -> Callable[[], T]:
+    """A new thread starts on device 0, whichever the rank has chosen."""
+    module = torch.get_device_module(torch.accelerator.current_accelerator() or "cpu")
+    if not getattr(module, "is_initialized", bool)() or module is torch.cpu:
+        return read
+    index = module.current_device()
+
+    def read_there() -> T:
+        with module.device(index):
+            return read()
+
+    return read_there
 
 
 def _stop(stop: threading.Event, room: threading.Semaphore) -> None:

@@ -25,6 +25,23 @@ class Schedule(NamedTuple):
         loads = np.bincount(self.micro_steps * world_size + self.ranks, costs, slots)
         return loads.astype(np.float64).reshape(-1, world_size)
 
+    def most_tokens(self, lengths: IntArray) -> int:
+        """Of any micro-batch, with its padding."""
+        _, slots = np.unique(self.micro_steps * MAX_RANKS + self.ranks, return_inverse=True)
+        longest = np.zeros(slots.max() + 1, dtype=np.int64)
+        np.maximum.at(longest, slots, lengths)
+        return int((longest * np.bincount(slots)).max())
+
+
+def plan_whole_batches(
+    given: Schedule, costs: FloatArray, sizes: IntArray, world_size: int, tolerance: float
+) -> Schedule:
+    """Like `plan_schedule`, but the `given` micro-batches stay together."""
+    slots, batch_of = np.unique(given.ranks * MAX_RANKS + given.micro_steps, return_inverse=True)
+    sums = np.bincount(batch_of, costs).astype(np.float64), sum_by_rank(sizes, batch_of, len(slots))
+    planned = plan_schedule(*sums, slots // MAX_RANKS, world_size, 1, tolerance)
+    return Schedule(planned.micro_steps[batch_of], planned.ranks[batch_of])
+
 
 def as_given(owners: IntArray, micro_batch_size: int) -> Schedule:
     """Every rank takes its own samples in order. `owners` is sorted and not empty."""

@@ -1,5 +1,6 @@
 """What each field is, decided from every rank's batches together, and joining samples into a micro-batch."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pymmperf.balance.samples.batch import BatchForm, Path, Reading, Sample, name_of
-from pymmperf.balance.samples.options import IDS, LABELS, MASK, MEDIA, POSITION, SAMPLE, TOKEN, Options
+from pymmperf.balance.samples.options import IDS, LABELS, MASK, MEDIA, PACK, POSITION, SAMPLE, SLOTS, TOKEN, Options
 from pymmperf.comm.forms import FREE, TensorForm, resized
 from pymmperf.comm.groups import current_device
 from pymmperf.ops.segments import as_fill, pad_segments
@@ -25,7 +26,9 @@ class Schema:
         self._ruled_out: set[tuple[Path, str]] = set()
         self._sides: set[str] = set()
         self._padding: dict[str, int] = {}
-        self._sample_shapes: dict[Path, tuple[int, ...]] = {}
+        self._known_per_sample: set[Path] = set()
+        self.sample_shapes: dict[Path, tuple[int, ...]] = {}
+        """For a micro-batch in which no sample has the field."""
         self._media_rows = {
             name: rows for media in options.media.values() for name, rows in options.media_fields(media).items()
         }
@@ -44,6 +47,7 @@ class Schema:
         for _, form in forms:
             self._sides.update(form.padded_sides)
             self._padding = dict(form.padding) | self._padding
+        self._warn_of_per_item_fields([form for _, form in forms])
         for path, reading in self._readings.items():
             if reading.form is not None:
                 try:  # Now, while every rank would raise.
@@ -51,11 +55,24 @@ class Schema:
                 except (TypeError, ValueError) as error:
                     raise type(error)(f"{name_of(path)} cannot be padded: {error}") from None
 
+    def _warn_of_per_item_fields(self, forms: list[BatchForm]) -> None:
+        """A field with an entry for each image looks per-sample for as long as there are as many images as samples."""
+        self._known_per_sample.update(path for form in forms if not form.items_like_samples for path, _ in form.fields)
+        for path in (path for form in forms if form.items_like_samples > 1 for path, _ in form.fields):
+            name, kind = name_of(path), self._readings[path].kind
+            if (
+                kind == SAMPLE
+                and path not in self._known_per_sample
+                and name not in {*self._options.fields, *self._optional}
+            ):
+                message = f"{name} is taken as per-sample, but could be per-item; name it in fields or in media"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+
     def _decide(self, path: Path, by_rank: list[tuple[int, dict[Path, tuple[Reading, ...]]]]) -> Reading:
         name = name_of(path)
         (first_rank, first), *others = [(rank, fields[path]) for rank, fields in by_rank if path in fields]
         lacking = [rank for rank, fields in by_rank if path not in fields]
-        if lacking and first[0].kind != MEDIA and name not in self._optional:
+        if lacking and first[0].kind not in (MEDIA, SLOTS) and name not in self._optional:
             raise ValueError(
                 f"a batch on rank {first_rank} of the group has {name}, but one on rank {lacking[0]} does not; "
                 "add it everywhere, or give its default in fill"
@@ -66,6 +83,11 @@ class Schema:
                 raise ValueError(
                     f"{name} is {possible[0]} in a batch on rank {first_rank} of the group, "
                     f"but {readings[0]} in one on rank {rank}"
+                    + (
+                        "; media whose sizes differ in a further dim need a pad_dim"
+                        if readings[0].kind == MEDIA
+                        else ""
+                    )
                 )
             possible = shared
         # A per-sample field looks per-token whenever its width happens to equal the batch's length.
@@ -76,7 +98,9 @@ class Schema:
 
     def _fill(self, path: Path) -> Any:
         name = name_of(path)
-        default = self._media_rows[name].fill if name in self._media_rows else -100 if name == LABELS else 0
+        default = self._media_rows[name].fill if name in self._media_rows else 0
+        if name.endswith(LABELS):
+            default = self._options.fill.get(LABELS, self._padding.get(LABELS, -100))
         return self._options.fill.get(name, self._padding.get(name, default))
 
     def collate(self, samples: list[Sample], constants: dict[Path, Any]) -> dict[Any, Any]:
@@ -85,9 +109,12 @@ class Schema:
         flat = dict(constants)
         for path, reading in self._readings.items():
             values = [sample.get(path) for sample in samples]
-            if reading.kind == MEDIA:
+            if reading.kind in (PACK, MEDIA, SLOTS):
                 if present := [value for value in values if value is not None]:
-                    flat[path] = self._wrapped(self._join_media(path, reading.form, present), reading)
+                    joined = self._join(path, reading, present)
+                    if reading.kind == SLOTS:
+                        joined = pad_segments(joined, [0 if value is None else len(value) for value in values])
+                    flat[path] = self._wrapped(joined, reading)
             elif reading.form is None:
                 missing = self._options.fill.get(name_of(path))
                 flat[path] = self._wrapped([sample.get(path, missing) for sample in samples], reading)
@@ -120,7 +147,10 @@ class Schema:
             return np.array(value) if all(isinstance(x, str) for x in value) else np.fromiter(value, object)
         return tuple(value) if reading.container == "tuple" else value
 
-    def _join_media(self, path: Path, form: TensorForm | None, parts: list[Any]) -> Any:
+    def _join(self, path: Path, reading: Reading, parts: list[Any]) -> Any:
+        form = reading.form
+        if reading.kind == PACK:
+            return parts[0] if form is None else parts[0].to(current_device(form.device_type))
         if form is None:
             return [item for part in parts for item in part]
         dim, pad_dim = self._media_rows[name_of(path)].dims(len(form.shape))
@@ -131,9 +161,8 @@ class Schema:
 
     def _stack(self, path: Path, form: TensorForm, values: list[Any]) -> Tensor:
         """Padded on the right in every dim."""
-        if shapes := [value.shape for value in values if value is not None]:
-            self._sample_shapes[path] = tuple(map(max, zip(*shapes, strict=True)))
-        shape = self._sample_shapes.get(path, [1] * (len(form.shape) - 1))
+        shapes = [value.shape for value in values if value is not None] or [self.sample_shapes[path]]
+        shape = map(max, zip(*shapes, strict=True))
         stacked = form.empty().new_full((len(values), *shape), self._fill(path))
         for index, value in enumerate(values):
             if value is not None:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pymmperf._overrides import Override
+from pymmperf.balance.encoder.arguments import Parameters
 from pymmperf.balance.encoder.placement import Placement
 from pymmperf.balance.encoder.runner import Runner
 from pymmperf.comm import SizeExchange
@@ -45,7 +46,7 @@ class Census:
             return embeddings
 
         with ExitStack() as call:
-            forward = partial(self.runner.run, encoder, encoder.forward, ("hidden_states", "grid_thw"))
+            forward = partial(self.runner.run, encoder, encoder.forward, Parameters(("hidden_states", "grid_thw"), {}))
             call.callback(Override(encoder, "forward", forward).undo)
             # Right after the embedding, where other ranks make their real calls: FSDP2 needs one order of modules.
             if inputs.get("inputs_embeds") is not None:
