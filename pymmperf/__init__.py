@@ -12,10 +12,15 @@ from pymmperf.comm.ragged import ragged_all_gather, ragged_split
 from pymmperf.integrations.megatron import bind_megatron
 from pymmperf.integrations.transformers import patch_model
 from pymmperf.layouts import ModuleLayouts
-from pymmperf.ops.cross_entropy import linear_cross_entropy
+from pymmperf.loss.causal import causal_lm_loss
+from pymmperf.loss.denominator import loss_denominator
+from pymmperf.loss.linear import linear_cross_entropy
 from pymmperf.ops.rank_table import Plan, plan_balance
 from pymmperf.ops.segments import pad_segments, take_segments, unpad_segments
 from pymmperf.ops.zigzag import zigzag_restore, zigzag_shard
+from pymmperf.sequence.batch import shard_batch
+from pymmperf.sequence.sharding import SequenceSharding
+from pymmperf.sequence.ulysses import ulysses_attention
 
 __version__ = "0.1.0"
 
@@ -27,18 +32,23 @@ __all__ = [
     "ModuleLayouts",
     "Plan",
     "Rows",
+    "SequenceSharding",
     "active_backend",
     "balance_encoder",
     "balance_samples",
     "bind_megatron",
+    "causal_lm_loss",
     "linear_cross_entropy",
+    "loss_denominator",
     "pad_segments",
     "patch_model",
     "plan_balance",
     "ragged_all_gather",
     "ragged_split",
     "set_backend",
+    "shard_batch",
     "take_segments",
+    "ulysses_attention",
     "unpad_segments",
     "use_backend",
     "zigzag_restore",

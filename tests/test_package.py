@@ -8,7 +8,7 @@ import zipfile
 import pymmperf
 from tests.helpers import ROOT, run_python
 
-LAYERS = ["cli", "integrations", "layouts", "balance", "comm", "ops", "backend"]
+LAYERS = ["cli", "integrations", "layouts", "balance", "loss", "sequence", "comm", "ops", "backend"]
 
 
 def test_the_public_names():
@@ -17,6 +17,7 @@ def test_the_public_names():
         *("take_segments", "pad_segments", "unpad_segments", "zigzag_shard", "zigzag_restore", "patch_model"),
         *("balance_encoder", "EncoderSpec", "Rows", "CostModel", "balance_samples", "Media", "BalanceReport"),
         *("ModuleLayouts", "bind_megatron", "ragged_all_gather", "ragged_split"),
+        *("causal_lm_loss", "loss_denominator", "SequenceSharding", "shard_batch", "ulysses_attention"),
     }
 
 

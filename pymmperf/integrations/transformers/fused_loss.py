@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from pymmperf._overrides import Override
-from pymmperf.ops.cross_entropy import linear_cross_entropy
+from pymmperf.loss.linear import linear_cross_entropy
 
 
 def has_stock_loss(model: Any) -> bool:

@@ -6,6 +6,7 @@ pass run the chunk loop again (four products).
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -14,21 +15,24 @@ from torch import Tensor
 from pymmperf.ops.checks import has_tangent
 from pymmperf.ops.cross_entropy.chunks import Settings, run_chunks
 from pymmperf.ops.cross_entropy.head import accumulation_dtype
+from pymmperf.ops.cross_entropy.shards import VocabularyShard
 
 
 def _implementation(
     hidden: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     bias: Tensor | None,
     labels: Tensor,
     token_weights: Tensor | None,
     upstream: Tensor | None,
     wanted: Sequence[bool],
     *settings: Any,
+    shard: VocabularyShard | None = None,
 ) -> tuple[Tensor, ...]:
     """The loss, and the gradients of hidden, weight and bias. An operator cannot return None, so those that are
     not `wanted` are empty."""
-    loss, gradients = run_chunks(hidden, weight, bias, labels, token_weights, upstream, wanted, Settings(*settings))
+    inputs = hidden, weight, bias, labels, token_weights, upstream
+    loss, gradients = run_chunks(*inputs, wanted, Settings(*settings), shard)
     return loss, *[hidden.new_empty(0) if gradient is None else gradient for gradient in gradients]
 
 
@@ -45,7 +49,7 @@ def _fake(*inputs: Any) -> tuple[Tensor, ...]:
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     # Saved like any activation, so that checkpointing and offloading can free the gradients too.
     ctx.save_for_backward(*inputs[:5], *output[1:])
-    ctx.ready, ctx.settings = inputs[6], inputs[7:]
+    ctx.ready, ctx.settings, ctx.recompute = inputs[6], inputs[7:], _operator
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
@@ -59,7 +63,7 @@ def _backward(ctx: Any, upstream: Tensor | None, *_: Any) -> tuple[Tensor | None
     inputs, gradients = saved[:5], saved[5:]
     with torch.no_grad():
         if any(need and not ready for need, ready in zip(needed, ctx.ready, strict=True)):
-            gradients = _operator(*inputs, upstream, needed, *ctx.settings)[1:]
+            gradients = ctx.recompute(*inputs, upstream, needed, *ctx.settings)[1:]
         elif type(upstream) is not Tensor:  # Being traced: the compiler decides which buffers to reuse.
             gradients = [gradient * upstream for gradient in gradients]
         else:
@@ -89,7 +93,7 @@ class _FirstDerivativeOnly(torch.autograd.Function):
 _NAME = "pymmperf::linear_cross_entropy"
 torch.library.define(
     _NAME,
-    "(Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, Tensor? token_weights, "
+    "(Tensor hidden, Tensor? weight, Tensor? bias, Tensor labels, Tensor? token_weights, "
     "Tensor? upstream, bool[] wanted, str reduction, int ignore_index, float label_smoothing, float z_loss, "
     "float softcap, int workspace_bytes, ScalarType operand_dtype, str backend) -> (Tensor, Tensor, Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag,),
@@ -100,18 +104,37 @@ torch.library.register_autograd(_NAME, _backward, setup_context=_setup_context)
 _operator = torch.ops.pymmperf.linear_cross_entropy.default
 
 
+class _ShardedLoss(torch.autograd.Function):
+    """The operator with one more input, which no schema can carry."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs_and_shard: Any) -> tuple[Tensor, ...]:
+        inputs, run = inputs_and_shard[:-1], partial(_implementation, shard=inputs_and_shard[-1])
+        output = run(*inputs)
+        _setup_context(ctx, inputs, output)
+        ctx.recompute = run
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        return *_backward(ctx, *upstream), None
+
+
 def differentiable_loss(
     hidden: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     bias: Tensor | None,
     labels: Tensor,
     token_weights: Tensor | None,
     settings: Settings,
+    shard: VocabularyShard | None = None,
 ) -> Tensor:
+    """Of checked arguments. With no `weight`, `hidden` is the logits."""
     operands = (hidden, weight, bias)
     if any(tensor is not None and has_tangent(tensor) for tensor in (*operands, token_weights)):
         raise NotImplementedError("linear_cross_entropy does not support forward-mode differentiation")
     dtypes = [settings.operand_dtype, *[tensor.dtype for tensor in operands if tensor is not None]]
     in_forward = torch.is_grad_enabled() and settings.reduction != "none" and torch.float16 not in dtypes
     wanted = [in_forward and tensor is not None and tensor.requires_grad for tensor in operands]
-    return _operator(hidden, weight, bias, labels, token_weights, None, wanted, *settings)[0]
+    inputs = hidden, weight, bias, labels, token_weights, None, wanted, *settings
+    return (_operator(*inputs) if shard is None else _ShardedLoss.apply(*inputs, shard))[0]

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from pymmperf.backend.flag import native_module
-from pymmperf.ops.cross_entropy.head import Head, accumulation_dtype
+from pymmperf.ops.cross_entropy.head import Head, NoHead, accumulation_dtype
 from pymmperf.ops.cross_entropy.kernels import FallbackKernels, Kernels, NativeKernels
-from pymmperf.ops.cross_entropy.tokens import CountedTokens, unravel
+from pymmperf.ops.cross_entropy.shards import VocabularyShard, combine_statistics, statistics_of_nothing
+from pymmperf.ops.cross_entropy.tokens import CountedTokens, counting_bytes, unravel
 from pymmperf.ops.cross_entropy.workspace import Workspace
 
 # Statistics, factors, indices and losses, with their temporaries.
@@ -33,23 +34,25 @@ class Settings(NamedTuple):
 
 def run_chunks(
     hidden: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     bias: Tensor | None,
     labels: Tensor,
     token_weights: Tensor | None,
     upstream: Tensor | None,
     wanted: Sequence[bool],
     settings: Settings,
+    shard: VocabularyShard | None = None,
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """The loss, and the `wanted` gradients of hidden, weight and bias for the loss's gradient `upstream` (or 1)."""
-    dtype, vocabulary = accumulation_dtype(settings.operand_dtype), len(weight)
-    is_native = native_module(settings.backend, hidden.device.type) is not None
-    workspace = Workspace(hidden.device, huge_pages=is_native and hidden.is_cpu)
-    kernels: Kernels = NativeKernels(settings.softcap) if is_native else FallbackKernels(settings.softcap, workspace)
-    budget = settings.workspace_bytes
-    tokens = CountedTokens(labels, token_weights, settings.ignore_index, vocabulary, dtype, budget // 16)
-    head = Head(weight, bias, settings.operand_dtype, workspace, tile_bytes=budget // 8)
-    chunk_count = _chunk_count(tokens, weight.shape, head, kernels, budget)
+    """The loss, and the `wanted` gradients of hidden, weight and bias for the loss's gradient `upstream` (or 1).
+
+    With no `weight`, `hidden` is the logits.
+    """
+    dtype, columns = accumulation_dtype(settings.operand_dtype), logit_columns(hidden, weight)
+    vocabulary = columns if shard is None else shard.vocabulary
+    workspace, head, kernels = _equipment(hidden, weight, bias, settings)
+    tokens = CountedTokens(labels, token_weights, settings.ignore_index, vocabulary, dtype, _counting_budget(settings))
+    most_rows = most_chunk_rows(hidden, weight, labels.numel(), settings) if shard is None else shard.most_chunk_rows
+    chunk_count = max(1, -(-tokens.count // most_rows))  # The fewest: each chunk reads the whole weight twice.
     chunk_rows = max(1, -(-tokens.count // chunk_count))
     per_token = settings.reduction == "none"
     loss = hidden.new_zeros(labels.shape if per_token else (chunk_count,), dtype=dtype)
@@ -58,17 +61,24 @@ def run_chunks(
 
     for chunk, rows in enumerate(tokens.chunks(chunk_rows)):
         row_labels, row_weights = tokens.labels(rows), tokens.weights(rows)
+        if shard is not None:
+            row_labels = row_labels - shard.start
         if settings.reduction == "mean":
             row_weights = torch.where(tokens.total_weight == 0, 0, row_weights / tokens.total_weight)
-        states = head.as_operand("states", _gather_rows(hidden, rows, workspace))
-        logits = head.logits(states)
-        statistics = kernels.statistics(logits, row_labels)
+        if columns:
+            states = head.as_operand("states", _gather_rows(hidden, rows, workspace))
+            logits = head.logits(states)
+            statistics = kernels.statistics(logits, row_labels)
+        else:
+            statistics = statistics_of_nothing(len(rows), loss)
+        if shard is not None:
+            statistics = combine_statistics(shard.gather(statistics))
         losses = row_weights * _row_losses(statistics, vocabulary, settings)
         if per_token:
             loss.view(-1).index_copy_(0, rows, losses)
         else:
             loss[chunk] = losses.sum()
-        if not any(wanted):
+        if not any(wanted) or not columns:
             continue
 
         if upstream is not None:
@@ -77,33 +87,58 @@ def run_chunks(
         if hidden_gradient is not None:
             by_token = hidden_gradient.view(labels.numel(), hidden.shape[-1])
             by_token.index_copy_(0, rows, head.hidden_gradient(logits, hidden.dtype))
-        if wants_weight:
+        if wants_weight and isinstance(head, Head):
             head.add_weight_gradient(logits, states, is_last=(chunk + 1) * chunk_rows >= tokens.count)
-        if wants_bias:
+        if wants_bias and isinstance(head, Head):
             head.add_bias_gradient(logits)
 
-    return loss if per_token else loss.sum(), [
+    loss = loss if per_token else loss.sum()
+    if weight is None or not isinstance(head, Head):
+        return loss, [hidden_gradient, None, None]
+    if shard is not None and hidden_gradient is not None and tokens.count:
+        shard.sum_(hidden_gradient)
+    return loss, [
         hidden_gradient,
         _or_zeros(head.weight_gradient, weight) if wants_weight else None,
         _or_zeros(head.bias_gradient, bias) if wants_bias and bias is not None else None,
     ]
 
 
-def _or_zeros(gradient: Tensor | None, parameter: Tensor) -> Tensor:
-    return parameter.new_zeros(parameter.shape) if gradient is None else gradient.to(parameter.dtype)
+def logit_columns(hidden: Tensor, weight: Tensor | None) -> int:
+    return hidden.shape[-1] if weight is None else len(weight)
 
 
-def _chunk_count(tokens: CountedTokens, weight_shape: Sequence[int], head: Head, kernels: Kernels, budget: int) -> int:
-    """The fewest that fit the budget: each chunk reads the whole weight twice."""
-    vocabulary, width = weight_shape
-    sum_bytes = accumulation_dtype(head.dtype).itemsize
-    if (logit_bytes := vocabulary * sum_bytes) > budget:
+def most_chunk_rows(hidden: Tensor, weight: Tensor | None, tokens: int, settings: Settings) -> int:
+    """How many of up to `tokens` fit the budget at once. It depends on the back end, the CPU and the weight."""
+    _, head, kernels = _equipment(hidden, weight, None, settings)
+    columns, width = logit_columns(hidden, weight), 0 if weight is None else weight.shape[1]
+    budget, sum_bytes = settings.workspace_bytes, accumulation_dtype(head.dtype).itemsize
+    if (logit_bytes := columns * sum_bytes) > budget:
         raise ValueError(f"workspace_bytes={budget} is less than the {logit_bytes} bytes of one token's logits")
-    row_bytes = vocabulary * (head.dtype.itemsize + kernels.scratch_bytes_per_logit(head.dtype))
+    row_bytes = columns * (head.dtype.itemsize + kernels.scratch_bytes_per_logit(head.dtype))
     row_bytes += sum_bytes * (width * _COPIES_PER_HIDDEN_ROW + _VALUES_PER_ROW)
     # An eighth is left to the matrix library, for its own buffers.
-    free = budget - budget // 8 - head.tile_bytes - tokens.bytes
-    return max(1, -(-tokens.count // min(_MOST_ROWS, max(1, free // row_bytes))))
+    free = budget - budget // 8 - head.tile_bytes - counting_bytes(tokens, _counting_budget(settings))
+    return min(_MOST_ROWS, max(1, free // row_bytes))
+
+
+def _counting_budget(settings: Settings) -> int:
+    return settings.workspace_bytes // 16
+
+
+def _equipment(
+    hidden: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Settings
+) -> tuple[Workspace, Head | NoHead, Kernels]:
+    is_native = native_module(settings.backend, hidden.device.type) is not None
+    workspace = Workspace(hidden.device, huge_pages=is_native and hidden.is_cpu)
+    kernels: Kernels = NativeKernels(settings.softcap) if is_native else FallbackKernels(settings.softcap, workspace)
+    if weight is None:
+        return workspace, NoHead(hidden.dtype), kernels
+    return workspace, Head(weight, bias, settings.operand_dtype, workspace, settings.workspace_bytes // 8), kernels
+
+
+def _or_zeros(gradient: Tensor | None, parameter: Tensor) -> Tensor:
+    return parameter.new_zeros(parameter.shape) if gradient is None else gradient.to(parameter.dtype)
 
 
 def _gather_rows(hidden: Tensor, rows: Tensor, workspace: Workspace) -> Tensor:

@@ -113,3 +113,21 @@ class Head:
         if self.bias_gradient is None:
             self.bias_gradient = logit_gradient.new_zeros(len(self._weight), dtype=self._sum_dtype)
         self.bias_gradient += logit_gradient.sum(0)
+
+
+class NoHead:
+    """Stands in for a `Head` when the caller has the logits already. The kernels overwrite a chunk's copy of them."""
+
+    tile_bytes = 0
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    def as_operand(self, name: str, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return hidden
+
+    def hidden_gradient(self, logit_gradient: Tensor, dtype: torch.dtype) -> Tensor:
+        return logit_gradient

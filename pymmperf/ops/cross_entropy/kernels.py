@@ -36,6 +36,12 @@ class NativeKernels:
         torch.ops.pymmperf_native.softmax_gradient_(logits, labels, factors, self._softcap)
 
 
+def _label_columns(labels: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """[rows, 1] each: a valid column, and whether it is the label's, which may be in another vocabulary shard."""
+    columns = labels.clamp(0, width - 1)
+    return columns[:, None], (columns == labels)[:, None]
+
+
 class FallbackKernels:
     """Plain torch on any device. It works in place, and keeps the exponentials for the gradient."""
 
@@ -53,15 +59,18 @@ class FallbackKernels:
             self._slopes = self._workspace.buffer("slopes", z.shape, z.dtype)
             torch.addcmul(z.new_ones(()), z, z, value=-1, out=self._slopes)
             z.mul_(self._softcap)
-        self._largest = z.amax(1, keepdim=True)
-        of_label, total = z.gather(1, labels[:, None]), z.sum(1, keepdim=True)
+        # Finite, so that a vocabulary shard of -inf adds 0 rather than NaN.
+        self._largest = z.amax(1, keepdim=True).clamp_(min=torch.finfo(z.dtype).min)
+        columns, is_here = _label_columns(labels, z.shape[1])
+        of_label, total = torch.where(is_here, z.gather(1, columns), 0), z.sum(1, keepdim=True)
         self._exps = torch.threshold_(z.sub_(self._largest), _LOG_SMALLEST_PROBABILITY[z.dtype], -math.inf).exp_()
         return torch.cat([self._largest, self._exps.sum(1, keepdim=True), of_label, total], dim=1)
 
     def gradient_(self, logits: Tensor, labels: Tensor, factors: Tensor) -> None:
         shift, scale, uniform, hit = factors.split(1, dim=1)
         gradient = torch.addcmul(-uniform, self._exps, scale * (self._largest - shift).exp(), out=self._exps)
-        gradient.scatter_add_(1, labels[:, None], -hit)
+        columns, is_here = _label_columns(labels, logits.shape[1])
+        gradient.scatter_add_(1, columns, torch.where(is_here, -hit, 0))
         if self._softcap:
             gradient.mul_(self._slopes)
         if gradient.dtype != logits.dtype:

@@ -10,6 +10,21 @@ _BYTES_PER_TOKEN = 64
 _SMALLEST_BLOCK = 256
 
 
+def _block_size(budget_bytes: int) -> int:
+    return max(_SMALLEST_BLOCK, budget_bytes // _BYTES_PER_TOKEN)
+
+
+def counting_bytes(tokens: int, budget_bytes: int) -> int:
+    """What `CountedTokens` uses for that many."""
+    return min(tokens, _block_size(budget_bytes)) * _BYTES_PER_TOKEN
+
+
+def label_error(position: list[int], label: int, vocabulary: int, ignore_index: int) -> IndexError:
+    return IndexError(
+        f"labels{position} = {label} is outside the vocabulary [0, {vocabulary}) and is not ignore_index={ignore_index}"
+    )
+
+
 class CountedTokens:
     """Those with a label and a weight other than 0, by flat index. The labels are read a block at a time."""
 
@@ -23,18 +38,14 @@ class CountedTokens:
         budget_bytes: int,
     ) -> None:
         self._labels, self._weights, self._ignore_index, self._dtype = labels, token_weights, ignore_index, dtype
-        self._block = max(_SMALLEST_BLOCK, budget_bytes // _BYTES_PER_TOKEN)
-        self.bytes = min(labels.numel(), self._block) * _BYTES_PER_TOKEN
+        self._block = _block_size(budget_bytes)
         self.count, self.total_weight = 0, labels.new_zeros((), dtype=dtype)
         for indices, block_labels, counts in self._blocks():
             outside = (block_labels != ignore_index) & ((block_labels < 0) | (block_labels >= vocabulary))
             faults, count = torch.stack([outside.sum(), counts.sum()]).tolist()
             if faults:
                 position = [int(i) for i in unravel(indices[outside][0], labels.shape)]
-                raise IndexError(
-                    f"labels{position} = {int(block_labels[outside][0])} is outside the vocabulary [0, {vocabulary}) "
-                    f"and is not ignore_index={ignore_index}"
-                )
+                raise label_error(position, int(block_labels[outside][0]), vocabulary, ignore_index)
             self.count += count
             self.total_weight += torch.where(counts, self.weights(indices), 0).sum()
 

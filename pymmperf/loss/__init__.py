@@ -1,0 +1,1 @@
+"""The language-model losses: normalisations, label resharding and the vocabulary-sharded head."""

@@ -1,0 +1,86 @@
+"""`linear_cross_entropy`, for a whole head or one that is sharded along the vocabulary."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pymmperf._eager import run_eagerly
+from pymmperf.comm.groups import GroupLike
+from pymmperf.loss.vocabulary import Operands, agree_on_head
+from pymmperf.ops.checks import check_tensor
+from pymmperf.ops.cross_entropy import DEFAULT_WORKSPACE_BYTES
+from pymmperf.ops.cross_entropy.arguments import check_head, check_tokens, checked_settings, is_dtensor
+from pymmperf.ops.cross_entropy.autograd import differentiable_loss
+from pymmperf.ops.cross_entropy.chunks import Settings
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    bias: Tensor | None = None,
+    token_weights: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
+    vocab_group: GroupLike = None,
+) -> Tensor:
+    """The cross-entropy of `hidden @ weight.T + bias`, computed a chunk of tokens at a time.
+
+    Ignored tokens are dropped before the matrix products, and only the gradients that are needed are made.
+    It follows autocast, and runs under torch.compile and activation checkpointing. Under FSDP2, call it where
+    `weight` is unsharded: inside the forward of the module that owns it. It has no second derivative.
+
+    Args:
+        hidden: [..., H].
+        weight: [V, H].
+        labels: [...], already shifted. Each is in [0, V) or equals `ignore_index`.
+        bias: [V].
+        token_weights: [...], a constant weight w for each token (default 1).
+        reduction: "sum" is the sum of w * loss. "mean" divides that by the sum of w over labelled tokens, and is
+            0 where that sum is 0. "none" is w * loss, shaped like `labels`.
+        label_smoothing: as in `torch.nn.functional.cross_entropy`.
+        z_loss: adds `z_loss * logsumexp(logits) ** 2` to each token's loss.
+        softcap: first replaces the logits by `softcap * tanh(logits / softcap)`.
+        workspace_bytes: bounds the memory used beyond the inputs, their gradients and, for a 16-bit weight, an
+            fp32 accumulator of its size.
+        vocab_group: the ranks that hold the rows of `weight` and `bias`, in rank order and in any sizes. They pass
+            the same tokens, and each gets the whole loss and the whole gradient of `hidden`. A `weight` that is a
+            DTensor sharded on dim 0 needs no group. None means that the head is whole.
+
+    Returns:
+        The loss in fp32, or in fp64 for fp64 inputs.
+    """
+    options = reduction, ignore_index, label_smoothing, z_loss, softcap, workspace_bytes
+    if vocab_group is not None or is_dtensor(weight):
+        return _sharded_loss(hidden, weight, bias, labels, token_weights, options, vocab_group)
+    check_head(hidden, weight, bias)
+    check_tokens(hidden, labels, token_weights)
+    settings = checked_settings(hidden, weight, bias, *options)
+    return differentiable_loss(hidden, weight, bias, labels, token_weights, settings)
+
+
+@run_eagerly
+def _sharded_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    token_weights: Tensor | None,
+    options: tuple[Any, ...],
+    vocab_group: GroupLike,
+) -> Tensor:
+    def check(operands: Operands) -> tuple[None, Settings, dict[str, Any]]:
+        check_tensor("weight", weight)
+        check_tokens(operands.hidden, labels, token_weights)
+        # Tokens of weight 0 are dropped, so the ranks' chunks depend on those too.
+        shared = labels.long() if token_weights is None else torch.stack([labels.long(), (token_weights != 0).long()])
+        return None, checked_settings(*operands, *options), {"labels and zero weights": shared.numpy(force=True)}
+
+    _, head = agree_on_head(hidden, weight, bias, vocab_group, check)
+    return head.loss(head.operands.hidden, labels, token_weights)

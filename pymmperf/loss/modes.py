@@ -1,0 +1,58 @@
+"""The five normalisations, each as a weight for every token and a share of a denominator."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+from torch import Tensor
+
+from pymmperf.ops.checks import IntArray, Integers, as_int, check_choice, check_tensor
+from pymmperf.ops.cross_entropy.arguments import check_label_dtype, is_dtensor
+from pymmperf.sequence.documents import document_bounds, shift_labels
+
+MODES = ("micro_batch_mean", "sample_mean", "token_sum", "token_mean", "sqrt_weighted")
+GLOBAL_MODES = ("token_mean", "sqrt_weighted")
+"""Those whose denominator spans the data-parallel ranks even when none is given."""
+
+
+class Targets(NamedTuple):
+    """Of one whole micro-batch, on the host. Its loss is the sum of weight * cross-entropy, over a denominator."""
+
+    labels: Tensor
+    """Shifted, in int64."""
+    weights: npt.NDArray[np.float64]
+    """Shaped like the labels, and 0 exactly where they are ignored."""
+    bounds: IntArray
+    """Of the samples, in the flattened labels."""
+    divisor_share: int | float
+    """What this micro-batch adds to the denominator: an exact integer in every mode but "sqrt_weighted"."""
+
+
+def make_targets(labels: Tensor, mode: str, cu_seqlens: Integers | None, ignore_index: int, shifted: bool) -> Targets:
+    """Waits once for the device, if `labels` is on one."""
+    check_choice("mode", mode, MODES)
+    check_tensor("labels", labels)
+    check_label_dtype(labels)
+    if is_dtensor(labels) or labels.dim() == 0:
+        raise ValueError(f"labels must be a plain tensor of shape [..., tokens], got {labels!r}")
+    ignore_index, given = as_int("ignore_index", ignore_index), labels.cpu().long()
+    # Empty documents, which pad cu_seqlens to a fixed size, are not samples.
+    bounds = np.unique(document_bounds(cu_seqlens, given.shape[-1], math.prod(given.shape[:-1])))
+    labels = given if shifted else shift_labels(given, bounds, ignore_index)
+
+    def labels_by_sample(of: Tensor) -> IntArray:
+        return np.add.reduceat(of.numpy().ravel() != ignore_index, bounds[:-1], dtype=np.int64)
+
+    counts = labels_by_sample(labels)
+    sample_weights, count = np.ones(len(counts)), int(counts.sum())
+    total: int | float = count
+    if mode == "micro_batch_mean":
+        sample_weights, total = sample_weights / max(count, 1), 1
+    elif mode == "sample_mean":
+        sample_weights, total = 1 / np.maximum(counts, 1), len(counts)
+    elif mode == "sqrt_weighted":
+        sample_weights = np.maximum(labels_by_sample(given), 1) ** -0.5
+        total = math.fsum(sample_weights * counts)
+    weights = np.repeat(sample_weights, np.diff(bounds)).reshape(labels.shape) * (labels.numpy() != ignore_index)
+    return Targets(labels, weights, bounds, total)
