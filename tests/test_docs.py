@@ -14,7 +14,7 @@ def run_examples(page):
     exec("\n".join(blocks), {})
 
 
-@pytest.mark.parametrize("page", ["api.md", "balancing.md"])
+@pytest.mark.parametrize("page", ["api.md", "balancing.md", "losses.md"])
 def test_in_one_process(backend, page):
     run_examples(page)
 
@@ -22,3 +22,8 @@ def test_in_one_process(backend, page):
 @on_ranks(4)
 def test_the_layouts_page():
     run_examples("layouts.md")
+
+
+@on_ranks(4)
+def test_the_losses_page():
+    run_examples("losses.md")
