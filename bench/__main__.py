@@ -5,7 +5,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 import pymmperf
-from bench import balance, cross_entropy, image_sizes, rank_table, report, segments
+from bench import balance, cross_entropy, image_sizes, rank_table, report, segments, sequence
 from bench.harness import measure
 from bench.ranks import OnRanks
 
@@ -29,7 +29,13 @@ def main() -> None:
         parser.error(f"--rounds must be at least 1, got {options.rounds}")
 
     size_lists = size_lists or {"synthetic": image_sizes.synthetic_sizes()}
-    all_cases = [*rank_table.cases(size_lists), *balance.cases(size_lists), *segments.cases(), *cross_entropy.cases()]
+    all_cases = [
+        *rank_table.cases(size_lists),
+        *balance.cases(size_lists),
+        *segments.cases(),
+        *sequence.cases(),
+        *cross_entropy.cases(),
+    ]
     chosen = {name: make_case for name, make_case in all_cases if pattern.search(name)}
     if not chosen:
         parser.error(f"no case matches {options.only!r}; --list shows them")
