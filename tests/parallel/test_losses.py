@@ -19,18 +19,20 @@ from tests.parallel.reference import MODES, assert_close, averaged, samples_of, 
 from tests.ranks import on_ranks
 
 LENGTH, VOCABULARY = 13, 11
-PACKINGS = [0, 5, 6, 13], [0, 3, 10, 13], [0, 13], [0, 2, 4, 9, 13]
+PACKINGS = [0, 5, 9, 13], [0, 3, 4, 10, 13], [0, 13], [0, 2, 4, 9, 13]
+# Replica 0's labels: samples with none and with unequal counts, and none for the first of two shards in any order.
+SPARSE_PADDED, SPARSE_PACKED = [[0, 9, 10, 11], [], [8, 9]], [[5, 8, 9, 11, 12]]
 
 
 def micro_batch(replica, packed):
-    """Inputs, labels and bounds. Replica 0 has an unlabelled sample and three labels, none on its first shard."""
+    """Inputs, labels and bounds."""
     generator = torch.Generator().manual_seed(replica)
-    shape = 1 if packed else 2 + replica % 2, LENGTH
-    labels = torch.randint(VOCABULARY, shape, generator=generator)
+    shape = 1 if packed else 3 - replica % 2, LENGTH
+    labelled = torch.rand(shape, generator=generator) < 0.7
     if replica == 0:
-        labels[:, :9] = labels[:, 12:] = labels[1:] = -100
-    else:
-        labels[torch.rand(shape, generator=generator) < 0.3] = -100
+        for row, positions in zip(labelled.fill_(False), SPARSE_PACKED if packed else SPARSE_PADDED, strict=True):
+            row[positions] = True
+    labels = torch.randint(VOCABULARY, shape, generator=generator).masked_fill(~labelled, -100)
     return torch.randn(*shape, 4, generator=generator), labels, PACKINGS[replica] if packed else None
 
 
@@ -80,8 +82,9 @@ def test_the_matrix_without_context_parallelism():
 def test_the_matrix_with_two_context_parallel_ranks():
     for packed, order in product((False, True), orders(2)):
         _, labels, cu_seqlens = micro_batch(0, packed)
-        first_shard = [at for at in shard_positions(LENGTH, 2, cu_seqlens=cu_seqlens, **order)[0] if 0 <= at < 12]
-        assert (labels[:, 1:][:, first_shard] == -100).all()
+        first_shard = shard_positions(LENGTH, 2, cu_seqlens=cu_seqlens, **order)[0]
+        inside = [at + 1 for at in first_shard if at >= 0 and at + 1 not in (cu_seqlens or [LENGTH])]
+        assert (labels[:, inside] == -100).all()
     check_the_matrix(2)
 
 
