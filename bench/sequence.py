@@ -19,7 +19,7 @@ _WIDTH = 1024
 def _loss_case(tokens: int, width: int, vocabulary: int, labelled: float) -> Case:
     """Forward and backward on contiguous shards, with labels on the last tokens only."""
     torch.manual_seed(0)
-    sharding, labels = pymmperf.SequenceSharding(tokens, None), torch.randint(vocabulary, (1, tokens))
+    sharding, labels = pymmperf.SequenceSharding(tokens, dist.group.WORLD), torch.randint(vocabulary, (1, tokens))
     labels[:, : round((1 - labelled) * tokens)] = -100
     hidden = sharding.split(torch.randn(1, tokens, width)).requires_grad_()
     weight = torch.randn(vocabulary, width).mul_(width**-0.5).requires_grad_()
@@ -77,7 +77,7 @@ def _gather_case(mebibytes: int, with_collective: bool) -> Case:
     """Of [2, tokens, width] in bf16. The local work is scaled, as it is when it gathers a split's gradient."""
     torch.manual_seed(dist.get_rank())
     ranks, tokens = dist.get_world_size(), (mebibytes << 20) // (2 * _WIDTH * torch.bfloat16.itemsize)
-    sharding = pymmperf.SequenceSharding(tokens, None, order="zigzag")
+    sharding = pymmperf.SequenceSharding(tokens, dist.group.WORLD, order="zigzag")
     arrived = torch.randn(ranks, 2, tokens // ranks, _WIDTH).bfloat16()
 
     def ours() -> Tensor:

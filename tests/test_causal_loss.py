@@ -65,9 +65,31 @@ def test_rows_may_be_packed_differently():
     assert_close([loss], [step_loss("sample_mean", [[samples]])])
 
 
+def test_a_denominator_must_suit_the_loss():
+    hidden, weight, _, labels = problem((1, 6), dtype=torch.float64, ignored=0)
+    sharding = SequenceSharding(6, None, cu_seqlens=[0, 2, 6])
+    unpacked = loss_denominator([labels], mode="token_mean")
+    for options, pattern in (
+        ({"denominator": 5}, "needs a mode"),
+        ({"denominator": unpacked, "mode": "sample_mean"}, "counted for mode='token_mean'"),
+        ({"denominator": unpacked, "mode": "token_mean", "sharding": sharding}, "not given cu_seqlens"),
+    ):
+        with pytest.raises(ValueError, match=pattern):
+            causal_lm_loss(hidden, weight, labels, **options)
+    assert (unpacked, loss_denominator([labels], mode="token_mean", cu_seqlens=[sharding])) == (5, 4)
+
+
+def test_a_shifted_label_does_not_cross_a_documents_end():
+    hidden, weight, _, labels = problem((6,), dtype=torch.float64, ignored=0)
+    loss, _ = causal_lm_loss(hidden, weight, labels, shifted=True, cu_seqlens=[0, 2, 6])
+    assert_close([loss], [F.cross_entropy(hidden @ weight.T, labels.where(torch.arange(6) != 1, -100))])
+
+
 def test_shifted_labels_are_taken_as_they_are():
     hidden, weight, _, labels = problem((9,), dtype=torch.float64)
-    loss, logged = causal_lm_loss(hidden, weight, labels, shifted=True, denominator=torch.tensor(4), gradient_scale=2)
+    loss, logged = causal_lm_loss(
+        hidden, weight, labels, shifted=True, mode="micro_batch_mean", denominator=torch.tensor(4), gradient_scale=2
+    )
     expected = F.cross_entropy(hidden @ weight.T, labels) / 4
     assert_close([loss, logged], [2 * expected, expected])
 
@@ -132,8 +154,8 @@ H, W, LABELS = torch.zeros(2, 3, 4), torch.zeros(5, 4), torch.zeros(2, 3, dtype=
         ({"weight": None, "bias": W[0]}, ValueError, "bias needs a weight"),
         ({"cu_seqlens": [0, 4]}, ValueError, "cu_seqlens ends at 4, but the sequence has 3 tokens, and the 2 .* 6"),
         ({"cu_seqlens": [0, 4, 6]}, ValueError, "crosses the end of row 0, at 3"),
-        ({"denominator": 0}, ValueError, "denominator must be positive, .* got 0"),
-        ({"denominator": torch.ones(2)}, ValueError, "denominator must be one constant number"),
+        ({"denominator": 0, "mode": "token_mean"}, ValueError, "denominator must be positive, .* got 0"),
+        ({"denominator": torch.ones(2), "mode": "token_mean"}, ValueError, "denominator must be one constant number"),
         ({"gradient_scale": 0}, ValueError, "gradient_scale must be positive"),
         ({"sharding": "zigzag"}, TypeError, "sharding must be a SequenceSharding"),
         ({"sharding": SequenceSharding(6, None)}, ValueError, "labels, which must not be sharded, has length 3"),

@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pymmperf import linear_cross_entropy
 from pymmperf._peak_memory import PeakMemory
-from tests.loss_reference import assert_all_close, exact, problem
+from tests.loss_reference import assert_all_close, exact, problem, relative_error
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 MIB = 2**20
@@ -85,4 +85,8 @@ def test_the_last_row_is_right_beyond_2_to_the_31_logits(backend):
     hidden, weight, _, labels = problem((14_135,), 4, 151_936, ignored=0)
     loss = linear_cross_entropy(hidden, weight.detach(), labels, reduction="sum")
     (gradient,) = torch.autograd.grad(loss, hidden)
-    assert_all_close([gradient[-1:]], [exact(hidden[-1:], weight, None, labels[-1:], reduction="sum")[1]], 1e-5)
+    expected = exact(hidden[-1:], weight, None, labels[-1:], reduction="sum")[1]
+    # The rounding of an fp32 sum of 151,936 terms depends on the matrix library, so plain torch's sets the bound.
+    plain = torch.nn.functional.cross_entropy(hidden[-64:] @ weight.T, labels[-64:], reduction="sum")
+    of_torch = relative_error(torch.autograd.grad(plain, hidden)[0][-1:], expected)
+    assert_all_close([gradient[-1:]], [expected], max(1e-5, 2 * of_torch))

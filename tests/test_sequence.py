@@ -182,3 +182,16 @@ def test_a_transposed_result_of_attention_is_refused():
     x = torch.zeros(1, 2, 5, 3)
     with pytest.raises(ValueError, match=r"attend returned shape \[1, 5, 2, 3\]"):
         ulysses_attention(lambda query, *_: query.transpose(1, 2), x, x, x, SequenceSharding(5, None))
+
+
+def test_a_batch_must_bring_what_cannot_be_made_after_the_cut():
+    batch, sharding = {"input_ids": torch.ones(1, 7).long()}, SequenceSharding(7, None, pad_multiple=4)
+    for extra, pattern in (
+        ({"image_grid_thw": torch.ones(1, 3)}, "get_rope_index"),
+        ({"cu_seq_lens_q": [0, 3, 7]}, "at 3"),
+    ):
+        with pytest.raises(ValueError, match=pattern):
+            shard_batch(batch | extra, sharding)
+    assert (
+        shard_batch({"aux_labels": batch["input_ids"]}, sharding, dims={"aux_labels": 1})["aux_labels"][0, -1] == -100
+    )

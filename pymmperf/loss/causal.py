@@ -10,8 +10,8 @@ from pymmperf._eager import run_eagerly
 from pymmperf.comm.collectives import all_gather_equal
 from pymmperf.comm.groups import SOLO, GroupLike, resolve_group
 from pymmperf.loss.agreement import Claim, agree
-from pymmperf.loss.denominator import mean_denominator
-from pymmperf.loss.modes import GLOBAL_MODES, Targets, make_targets
+from pymmperf.loss.denominator import Denominator, mean_denominator
+from pymmperf.loss.modes import GLOBAL_MODES, MODES, Targets, make_targets
 from pymmperf.loss.reshard import deal_tokens
 from pymmperf.loss.vocabulary import AgreedHead, Operands, agree_on_head, needs_gradient
 from pymmperf.ops.checks import Integers, as_float, first_true
@@ -36,7 +36,7 @@ def causal_lm_loss(
     weight: Tensor | None,
     labels: Tensor,
     *,
-    mode: str = "micro_batch_mean",
+    mode: str | None = None,
     denominator: float | Tensor | None = None,
     dp_group: GroupLike = None,
     sharding: SequenceSharding | None = None,
@@ -61,8 +61,8 @@ def causal_lm_loss(
         hidden: [..., tokens, H], or the logits [..., tokens, V]. With `sharding`, this rank's shard.
         weight: [V, H], or None for logits.
         labels: [..., tokens], always of the whole sequence. They may stay on the CPU, which saves a wait.
-        mode: "micro_batch_mean", "sample_mean", "token_sum", "token_mean" or "sqrt_weighted".
-        denominator: replaces the mode's own; `loss_denominator` gives the one for a whole step.
+        mode: "micro_batch_mean" (the default), "sample_mean", "token_sum", "token_mean" or "sqrt_weighted".
+        denominator: replaces that of `mode`, which must be given; `loss_denominator` gives the one for a whole step.
         dp_group: the ranks whose counts "token_mean" and "sqrt_weighted" average if there is no `denominator`.
             None is all ranks.
         sharding: how the sequence is shared among context-parallel ranks.
@@ -79,6 +79,7 @@ def causal_lm_loss(
     """
     if sharding is not None:
         check_sharding(sharding)
+    is_mode_missing, mode = mode is None, "micro_batch_mean" if mode is None else mode
     cp_group = SOLO if sharding is None else sharding.group
     reshards = bool(reshard) and weight is not None and cp_group.size() > 1
 
@@ -90,13 +91,22 @@ def causal_lm_loss(
         scale = as_float("gradient_scale", cp_group.size() if gradient_scale is None else gradient_scale)
         if scale <= 0:
             raise ValueError(f"gradient_scale must be positive, got {scale}")
-        tokens = {"labels": targets.labels.numpy(), "shard of the sequence": cp_group.rank()}
-        return _Checked(targets, _checked_denominator(denominator, targets), scale), settings, tokens
+        if denominator is not None and is_mode_missing:
+            raise ValueError("denominator needs a mode; to divide the summed loss by a count, use mode='token_mean'")
+        checked = _Checked(targets, _checked_denominator(denominator, targets, mode), scale)
+        tokens = {
+            "labels": targets.labels.numpy(),
+            "shard of the sequence": cp_group.rank(),
+            **_shared_data(checked, sharding),
+            "mode": MODES.index(mode),
+            "reshard": reshards,
+        }
+        return checked, settings, tokens
 
     def check_the_head() -> tuple[tuple[_Checked, AgreedHead], Claim]:
         checked, head = agree_on_head(hidden, weight, bias, vocab_group, check_this_rank)
         _check_range(checked.targets, head, shifted)
-        return (checked, head), _sequence_claim(checked, head.operands.hidden, sharding, mode, reshards)
+        return (checked, head), _sequence_claim(checked, head, sharding, mode, reshards)
 
     def check_the_sequence() -> tuple[tuple[_Checked, AgreedHead], list[int | float]]:
         (checked, head), _ = agree(cp_group, "the sharding's group", check_the_head)
@@ -120,20 +130,25 @@ def causal_lm_loss(
 
 
 def _sequence_claim(
-    checked: _Checked, hidden: Tensor, sharding: SequenceSharding | None, mode: str, reshards: bool
+    checked: _Checked, head: AgreedHead, sharding: SequenceSharding | None, mode: str, reshards: bool
 ) -> Claim:
     """What the context-parallel ranks must have in common."""
+    hidden = head.operands.hidden
     options: dict[str, Any] = {"mode": mode, "reshard": reshards, "the dtype of hidden": hidden.dtype}
+    options |= {name: getattr(head.settings, name) for name in ("label_smoothing", "z_loss", "softcap")}
     if reshards:
         options["the width of hidden"] = hidden.shape[-1]
         options["requires_grad of hidden"] = needs_gradient(hidden)
-    data: dict[str, Any] = {
-        "whole labels": checked.targets.labels.numpy(),
+    return Claim(options, {"whole labels": checked.targets.labels.numpy(), **_shared_data(checked, sharding)})
+
+
+def _shared_data(checked: _Checked, sharding: SequenceSharding | None) -> dict[str, Any]:
+    return {
+        "gradient_scale": checked.gradient_scale,
         "cu_seqlens": checked.targets.bounds,
         "denominator": -1.0 if checked.denominator is None else checked.denominator,
         "sharding": () if sharding is None else sharding._division.runs,
     }
-    return Claim(options, data)
 
 
 def _targets_for(
@@ -164,9 +179,14 @@ def _targets_for(
     return targets
 
 
-def _checked_denominator(denominator: float | Tensor | None, targets: Targets) -> float | None:
+def _checked_denominator(denominator: float | Tensor | None, targets: Targets, mode: str) -> float | None:
     if denominator is None:
         return None
+    if isinstance(denominator, Denominator):
+        if denominator.mode != mode:
+            raise ValueError(f"the denominator was counted for mode={denominator.mode!r}, but the mode is {mode!r}")
+        if not denominator.is_packed and (targets.bounds % max(targets.labels.shape[-1], 1)).any():
+            raise ValueError("the batch is packed, but loss_denominator was not given cu_seqlens")
     if isinstance(denominator, Tensor):
         if denominator.numel() != 1 or denominator.requires_grad:
             raise ValueError(f"denominator must be one constant number, got {denominator!r}")

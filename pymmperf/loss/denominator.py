@@ -13,8 +13,16 @@ from pymmperf.comm.groups import GroupLike, resolve_group
 from pymmperf.loss.agreement import Claim, agree
 from pymmperf.loss.modes import MODES, make_targets
 from pymmperf.ops.checks import Integers, check_choice
+from pymmperf.sequence.sharding import SequenceSharding
 
 _Result = TypeVar("_Result")
+
+
+class Denominator(float):
+    """Remembers what it counted, so that the loss can refuse one that was made for another."""
+
+    mode: str
+    is_packed: bool
 
 
 @run_eagerly
@@ -23,7 +31,7 @@ def loss_denominator(
     *,
     mode: str,
     dp_group: GroupLike = None,
-    cu_seqlens: Iterable[Integers | None] | None = None,
+    cu_seqlens: Iterable[Integers | SequenceSharding | None] | None = None,
     ignore_index: int = -100,
     shifted: bool = False,
 ) -> float:
@@ -34,7 +42,7 @@ def loss_denominator(
     Args:
         labels: the whole labels of each of this rank's micro-batches. Their number may differ between ranks.
         dp_group: None is all ranks. It may include context- and tensor-parallel ranks, which repeat a count.
-        cu_seqlens: for packed micro-batches, the bounds of each.
+        cu_seqlens: for packed micro-batches, the bounds of each, or the sharding that has them.
         mode, ignore_index, shifted: as they will be given to the loss.
     """
 
@@ -43,7 +51,8 @@ def loss_denominator(
         if isinstance(labels, Tensor):
             raise TypeError("labels must be a list with a tensor for each micro-batch, got a single tensor")
         batches = list(labels)
-        bounds = [None] * len(batches) if cu_seqlens is None else list(cu_seqlens)
+        given = [None] * len(batches) if cu_seqlens is None else cu_seqlens
+        bounds = [each._bounds if isinstance(each, SequenceSharding) else each for each in given]
         if len(bounds) != len(batches):
             raise ValueError(f"cu_seqlens has {len(bounds)} entries, but labels has {len(batches)} micro-batches")
         return None, [
@@ -51,7 +60,9 @@ def loss_denominator(
             for batch, packing in zip(batches, bounds, strict=True)
         ]
 
-    return mean_denominator(resolve_group(dp_group, "dp_group"), mode, count)[1]
+    result = Denominator(mean_denominator(resolve_group(dp_group, "dp_group"), mode, count)[1])
+    result.mode, result.is_packed = mode, cu_seqlens is not None
+    return result
 
 
 def mean_denominator(

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from pymmperf._eager import run_eagerly
+from pymmperf.comm.collectives import as_bytes
 from pymmperf.comm.groups import GroupLike
 from pymmperf.loss.vocabulary import Operands, agree_on_head
 from pymmperf.ops.checks import check_tensor
@@ -65,6 +65,13 @@ def linear_cross_entropy(
     return differentiable_loss(hidden, weight, bias, labels, token_weights, settings)
 
 
+def logits_cross_entropy(logits: Tensor, labels: Tensor, token_weights: Tensor, ignore_index: int) -> Tensor:
+    """The weighted sum, from finished logits [..., V]."""
+    check_tokens(logits, labels, token_weights)
+    settings = checked_settings(logits, None, None, "sum", ignore_index, 0.0, 0.0, None, DEFAULT_WORKSPACE_BYTES)
+    return differentiable_loss(logits, None, None, labels, token_weights, settings)
+
+
 @run_eagerly
 def _sharded_loss(
     hidden: Tensor,
@@ -78,9 +85,12 @@ def _sharded_loss(
     def check(operands: Operands) -> tuple[None, Settings, dict[str, Any]]:
         check_tensor("weight", weight)
         check_tokens(operands.hidden, labels, token_weights)
-        # Tokens of weight 0 are dropped, so the ranks' chunks depend on those too.
-        shared = labels.long() if token_weights is None else torch.stack([labels.long(), (token_weights != 0).long()])
-        return None, checked_settings(*operands, *options), {"labels and zero weights": shared.numpy(force=True)}
+        weights = () if token_weights is None else as_bytes(token_weights).numpy(force=True)
+        return (
+            None,
+            checked_settings(*operands, *options),
+            {"labels": labels.long().numpy(force=True), "token_weights": weights},
+        )
 
     _, head = agree_on_head(hidden, weight, bias, vocab_group, check)
     return head.loss(head.operands.hidden, labels, token_weights)

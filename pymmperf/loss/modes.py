@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+import torch
 from torch import Tensor
 
 from pymmperf.ops.checks import IntArray, Integers, as_int, check_choice, check_tensor
@@ -39,7 +40,12 @@ def make_targets(labels: Tensor, mode: str, cu_seqlens: Integers | None, ignore_
     ignore_index, given = as_int("ignore_index", ignore_index), labels.cpu().long()
     # Empty documents, which pad cu_seqlens to a fixed size, are not samples.
     bounds = np.unique(document_bounds(cu_seqlens, given.shape[-1], math.prod(given.shape[:-1])))
-    labels = given if shifted else shift_labels(given, bounds, ignore_index)
+    if shifted:
+        # A row's last label may come from the text that follows, but not a document's inside a row.
+        inner_ends = torch.from_numpy(bounds[bounds % max(given.shape[-1], 1) != 0] - 1)
+        labels = given.reshape(-1).index_fill(0, inner_ends, ignore_index).view(given.shape)
+    else:
+        labels = shift_labels(given, bounds, ignore_index)
 
     def labels_by_sample(of: Tensor) -> IntArray:
         return np.add.reduceat(of.numpy().ravel() != ignore_index, bounds[:-1], dtype=np.int64)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from pymmperf._eager import run_eagerly
@@ -47,6 +48,7 @@ def shard_batch(
     if missing := [name for name in dims if name not in result]:
         raise ValueError(f"dims names {missing[0]!r}, but the batch has only {list(result)}")
     ignore_index = as_int("ignore_index", ignore_index)
+    _check_positions_and_bounds(result, sharding)
     labels = result.pop("labels", None)
     if labels is not None and result.get("shift_labels") is None:
         check_tensor("labels", labels)
@@ -55,7 +57,8 @@ def shard_batch(
         bounds = document_bounds(sharding._bounds, sharding.length, math.prod(labels.shape[:-1]))
         result["shift_labels"] = shift_labels(labels, bounds, ignore_index)
 
-    fills = {"input_ids": as_int("pad_token_id", pad_token_id), "shift_labels": ignore_index}
+    fills = {name: ignore_index for name in result if str(name).endswith("labels")}
+    fills["input_ids"] = as_int("pad_token_id", pad_token_id)
     present = {name: dim for name, dim in (_TOKEN_DIMS | dims).items() if result.get(name) is not None}
     if not present:
         raise ValueError(f"the batch has no field to shard among {list(batch)}; name its token fields in dims")
@@ -69,3 +72,16 @@ def shard_batch(
         rows = result[name].shape[:dim]
         result["position_ids"] = sharding.split(positions, dim=0).to(result[name].device).repeat(*rows, 1)
     return result
+
+
+def _check_positions_and_bounds(batch: Mapping[str, Any], sharding: SequenceSharding) -> None:
+    grids = [name for name in ("image_grid_thw", "video_grid_thw") if batch.get(name) is not None]
+    if grids and batch.get("position_ids") is None:
+        raise ValueError(
+            f"the batch has {grids[0]} but no position_ids; M-RoPE positions cannot be made after the cut, "
+            "so add them first, with the model's get_rope_index"
+        )
+    for name in (name for name in ("cu_seq_lens_q", "cu_seqlens") if batch.get(name) is not None):
+        own, given = (document_bounds(bounds, sharding.length) for bounds in (sharding._bounds, batch[name]))
+        if len(differing := np.setxor1d(own, given)):
+            raise ValueError(f"{name} differs from the sharding's cu_seqlens: only one has a bound at {differing[0]}")

@@ -1,6 +1,7 @@
 """`SequenceSharding`: how a sequence is shared among context-parallel ranks, and its split and gather."""
 
 import math
+import zlib
 from functools import lru_cache
 
 import numpy as np
@@ -11,7 +12,8 @@ from pymmperf._eager import run_eagerly
 from pymmperf.backend.flag import requested_backend
 from pymmperf.comm.collectives import all_gather_equal, all_to_all_flat
 from pymmperf.comm.forms import resized
-from pymmperf.comm.groups import GroupLike, resolve_group
+from pymmperf.comm.groups import SOLO, GroupLike, resolve_group
+from pymmperf.comm.sizes import SizeExchange
 from pymmperf.ops.checks import (
     IntArray,
     Integers,
@@ -21,6 +23,7 @@ from pymmperf.ops.checks import (
     check_choice,
     check_tensor,
     checked_total,
+    first_true,
     wrap_dim,
 )
 from pymmperf.ops.segments import as_fill
@@ -38,7 +41,7 @@ class SequenceSharding:
     of ranks times that of one process. Under torch.compile, the methods run eagerly.
 
     Args:
-        group: a process group or DeviceMesh. None is all ranks, or this process without torch.distributed.
+        group: a process group or DeviceMesh. None is no context parallelism: this rank alone.
         order: "contiguous" cuts the sequence into near-equal slices. "zigzag" pads each document to a multiple of
             2 * ranks blocks, and gives rank r block r and its mirror image. "hybrid" makes zigzag shards for
             ranks / `ulysses_size` rings, and cuts each contiguously among `ulysses_size` consecutive ranks.
@@ -59,7 +62,7 @@ class SequenceSharding:
         ulysses_size: int | None = None,
         pad_multiple: int = 1,
     ) -> None:
-        self.group = resolve_group(group)
+        self.group = SOLO if group is None else resolve_group(group)
         self.length = as_int("length", length, minimum=0)
         rings = _count_rings(order, self.group.size(), ulysses_size)
         if sizes is not None and order != "contiguous":
@@ -133,6 +136,13 @@ class SequenceSharding:
             return total if scale == 1 else total.mul_(scale)
 
         return transfer(x, lambda shard: self._collect(shard, dim, 1.0, backend), backward)
+
+    def check(self) -> None:
+        """Raise on all ranks unless they built the same sharding, in one exchange of sizes."""
+        own = zlib.crc32(self._division.runs.tobytes() + self._division.sizes.tobytes())
+        checksums = np.concatenate(SizeExchange(self.group).gather(lambda: [own]))
+        if (rank := first_true(checksums != checksums[0])) is not None:
+            raise ValueError(f"a sharding needs the same length, order and cu_seqlens, but ranks 0 and {rank} differ")
 
     def _collect(self, shard: Tensor, dim: int, scale: float, backend: str) -> Tensor:
         division, shape = self._division.evened, with_rows(shard.shape, dim, self.length)

@@ -44,6 +44,6 @@ def test_a_dtensor_that_is_not_a_vocabulary_shard_is_refused():
     with pytest.raises(ValueError, match="a weight that FSDP2 has sharded"):
         linear_cross_entropy(hidden, distribute_tensor(weight.detach(), mesh, [Shard(0)]), labels.roll(dist.get_rank()))
     # Context-parallel ranks do have the same labels.
-    sharding, over_all = SequenceSharding(7, None), distribute_tensor(weight.detach(), mesh, [Shard(0)])
+    sharding, over_all = SequenceSharding(7, dist.group.WORLD), distribute_tensor(weight.detach(), mesh, [Shard(0)])
     with pytest.raises(ValueError, match=r"same shard of the sequence.* FSDP2"):
         causal_lm_loss(sharding.split(hidden), over_all, labels, sharding=sharding)

@@ -96,7 +96,7 @@ def test_the_matrix_with_four_context_parallel_ranks():
 @on_ranks(2, 4)
 def test_labels_are_dealt_evenly_and_only_the_surplus_moves():
     ranks, rank = dist.get_world_size(), dist.get_rank()
-    sharding = SequenceSharding(8 * ranks, None)
+    sharding = SequenceSharding(8 * ranks, dist.group.WORLD)
     for counts in ([0, 0, 0, 0], [0, 1, 0, 0], [0, 0, 0, 3], [0, 8, 0, 8], [3, 3, 3, 3], [7, 0, 2, 4], [2, 3, 3, 2]):
         counts = counts[-ranks:]
         hidden, weight, _, labels = problem((1, 8 * ranks), dtype=torch.float64, ignored=0)
@@ -116,7 +116,10 @@ def test_labels_are_dealt_evenly_and_only_the_surplus_moves():
 @on_ranks(2, 4)
 def test_tokens_go_where_they_are_sent_and_their_gradients_come_back():
     ranks, rank = dist.get_world_size(), dist.get_rank()
-    sharding, whole = SequenceSharding(7, None, order="zigzag"), torch.arange(14.0).view(2, 7, 1).requires_grad_()
+    sharding, whole = (
+        SequenceSharding(7, dist.group.WORLD, order="zigzag"),
+        torch.arange(14.0).view(2, 7, 1).requires_grad_(),
+    )
     tokens = np.array([0, 2, 3, 6, 7, 11, 12])
     destinations = np.minimum(np.arange(7) // (7 // ranks), ranks - 1)
     rows, arrived = deal_tokens(sharding.split(whole), tokens, sharding, destinations)
@@ -128,7 +131,7 @@ def test_tokens_go_where_they_are_sent_and_their_gradients_come_back():
 @on_ranks(2, 4)
 def test_shares_add_up_when_gradients_are_summed():
     hidden, weight, _, labels = problem((2, 9), dtype=torch.float64)
-    sharding = SequenceSharding(9, None, order="zigzag")
+    sharding = SequenceSharding(9, dist.group.WORLD, order="zigzag")
     with torch.no_grad():
         share, logged = causal_lm_loss(sharding.split(hidden), weight, labels, sharding=sharding, gradient_scale=1)
     dist.all_reduce(share)

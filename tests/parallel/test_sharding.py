@@ -2,10 +2,11 @@
 
 from itertools import product
 
+import pytest
 import torch
 import torch.distributed as dist
 
-from pymmperf import SequenceSharding, ulysses_attention
+from pymmperf import SequenceSharding, causal_lm_loss, linear_cross_entropy, ulysses_attention
 from tests.helpers import assert_same_bits
 from tests.parallel.grid import mixed_backends, orders
 from tests.parallel.reference import assert_close, averaged, document_attention, shard_positions, take_positions
@@ -19,7 +20,7 @@ def shardings():
     chosen = [(length, order | options) for order, (length, options) in product(orders(ranks), shapes)]
     for length, options in [*chosen, (6, {"sizes": [0, 6] if ranks == 2 else [1, 0, 3, 2]})]:
         positions = shard_positions(length, ranks, **options)[dist.get_rank()]
-        yield SequenceSharding(length, None, **options), positions, options
+        yield SequenceSharding(length, dist.group.WORLD, **options), positions, options
 
 
 @on_ranks(2, 4)
@@ -32,7 +33,7 @@ def test_a_gather_undoes_a_split_in_one_collective():
             assert_same_bits(sharding.gather(shard, dim=-2), whole)
         assert_same_bits(shard, take_positions(whole, positions, -2, fill=1))
         assert seen.total() == 1
-    empty = SequenceSharding(0, None, order="zigzag")
+    empty = SequenceSharding(0, dist.group.WORLD, order="zigzag")
     assert empty.gather(empty.split(torch.zeros(2, 0, 3))).shape == (2, 0, 3)
 
 
@@ -91,3 +92,36 @@ def test_ulysses_equals_plain_attention():
         ours = [actual, *torch.autograd.grad(actual, shards, take_positions(upstream, positions, 2, fill=5))]
         for x, plain in zip(ours, [expected, *torch.autograd.grad(expected, whole, upstream)], strict=True):
             torch.testing.assert_close(x, take_positions(plain, positions, 2), rtol=1e-10, atol=1e-12)
+
+
+@on_ranks(2)
+def test_bounds_that_differ_are_refused_and_none_is_this_rank_alone():
+    sharding = SequenceSharding(12, dist.group.WORLD, order="zigzag", cu_seqlens=[0, 4 + 4 * dist.get_rank(), 12])
+    with pytest.raises(ValueError, match="and cu_seqlens, but ranks 0 and 1 differ"):
+        sharding.check()
+    SequenceSharding(12, dist.group.WORLD, cu_seqlens=[0, 4, 12]).check()
+    assert SequenceSharding(12, None).sizes == [12]
+
+
+@on_ranks(2)
+def test_weights_and_options_that_differ_are_refused():
+    rank, world, labels = dist.get_rank(), dist.group.WORLD, torch.zeros(1, 4).long()
+    hidden, weight, sharding = torch.ones(1, 4, 2), torch.ones(3, 2), SequenceSharding(4, dist.group.WORLD)
+    calls = {
+        "token_weights": lambda: linear_cross_entropy(
+            hidden, weight, labels, token_weights=labels + 1.0 + rank, vocab_group=world
+        ),
+        "mode": lambda: causal_lm_loss(
+            hidden, weight, labels, mode=["token_sum", "sample_mean"][rank], vocab_group=world
+        ),
+        "denominator": lambda: causal_lm_loss(
+            hidden, weight, labels, mode="token_sum", denominator=1 + rank, vocab_group=world
+        ),
+        "z_loss": lambda: causal_lm_loss(hidden[:, :2], weight, labels, sharding=sharding, z_loss=rank),
+        "gradient_scale": lambda: causal_lm_loss(
+            hidden[:, :2], weight, labels, sharding=sharding, gradient_scale=1 + rank
+        ),
+    }
+    for name, call in calls.items():
+        with pytest.raises(ValueError, match=name):
+            call()

@@ -98,7 +98,7 @@ def test_fsdp2_follows_one_process():
 
 @on_ranks(4)
 def test_ulysses_under_activation_checkpointing():
-    sharding = SequenceSharding(7, None, order="zigzag")
+    sharding = SequenceSharding(7, dist.group.WORLD, order="zigzag")
     shard = sharding.split(torch.randn(1, 4, 7, 3), dim=2).requires_grad_()
 
     def layer(x):

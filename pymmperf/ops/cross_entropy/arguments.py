@@ -97,7 +97,7 @@ def _operand_dtype(hidden: Tensor, weight: Tensor | None, bias: Tensor | None) -
     def after_autocast(tensor: Tensor) -> torch.dtype:
         return torch.get_autocast_dtype(device_type) if autocast and tensor.dtype != torch.float64 else tensor.dtype
 
-    for name, tensor in (("hidden", hidden), ("weight", weight), ("bias", bias)):
+    for name, tensor in (("logits" if weight is None else "hidden", hidden), ("weight", weight), ("bias", bias)):
         if tensor is None:
             continue
         if tensor.dtype not in _FLOATS:
