@@ -5,7 +5,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 import pymmperf
-from bench import balance, cross_entropy, image_sizes, rank_table, report, segments, sequence
+from bench import balance, compat, cross_entropy, image_sizes, rank_table, report, segments, sequence
 from bench.harness import measure
 from bench.ranks import OnRanks
 
@@ -32,6 +32,7 @@ def main() -> None:
     all_cases = [
         *rank_table.cases(size_lists),
         *balance.cases(size_lists),
+        *compat.cases(),
         *segments.cases(),
         *sequence.cases(),
         *cross_entropy.cases(),

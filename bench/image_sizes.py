@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from pymmperf.cli.patches import PATCHES_AT_EQUAL_COST, PatchGrid
+from pymmperf.balance.costs import PATCHES_AT_EQUAL_COST
+from pymmperf.cli.patches import PatchGrid
 from pymmperf.cli.size_lists import read_size_list
 
 

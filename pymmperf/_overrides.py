@@ -11,12 +11,18 @@ def forward_like(method: Callable[..., Any], stock: Callable[..., Any]) -> Calla
 
 
 class Override:
-    """Sets an attribute on one instance, until `undo`."""
+    """Sets an attribute on one instance, until `undo` or the end of a `with` block."""
 
     def __init__(self, owner: Any, name: str, value: Any) -> None:
         self._owner, self._name, self._value = owner, name, value
         self._had_one, self._previous = name in vars(owner), vars(owner).get(name)
         setattr(owner, name, value)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        self.undo()
 
     def undo(self) -> None:
         if vars(self._owner).get(self._name) is not self._value:

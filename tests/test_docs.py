@@ -14,7 +14,7 @@ def run_examples(page):
     exec("\n".join(blocks), {})
 
 
-@pytest.mark.parametrize("page", ["api.md", "balancing.md", "losses.md"])
+@pytest.mark.parametrize("page", ["api.md", "migration.md", "balancing.md", "losses.md"])
 def test_in_one_process(backend, page):
     run_examples(page)
 

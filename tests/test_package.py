@@ -8,7 +8,7 @@ import zipfile
 import pymmperf
 from tests.helpers import ROOT, run_python
 
-LAYERS = ["cli", "integrations", "layouts", "balance", "loss", "sequence", "comm", "ops", "backend"]
+LAYERS = ["cli", "compat", "integrations", "layouts", "balance", "loss", "sequence", "comm", "ops", "backend"]
 
 
 def test_the_public_names():

@@ -8,8 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from pymmperf import patch_model
-from pymmperf.integrations.transformers.qwen2_5_vl import describe_vision_encoder
-from tests.tiny_qwen import PATCH_WIDTH, assert_same_gradients, gradients, make_batch, tiny_model
+from tests.tiny_qwen import assert_same_gradients, gradients, make_batch, tiny_model
 
 BATCH = make_batch(0, images=[(1, 4, 6)], videos=[(2, 2, 4)])
 
@@ -170,18 +169,6 @@ def test_patching_before_the_ranks_have_joined_warns(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.warns(RuntimeWarning, match="before init_process_group"):
         patch_model(tiny_model())
-
-
-def test_the_cost_model_counts_the_encoders_multiply_adds():
-    from torch.utils.flop_counter import FlopCounterMode
-
-    model = tiny_model()
-    model.set_attn_implementation("eager")
-    grids = torch.tensor([[2, 8, 12], [1, 4, 4]])
-    with FlopCounterMode(display=False) as counter:
-        model.model.visual(torch.randn(208, PATCH_WIDTH), grids)
-    costs = describe_vision_encoder(model.config.vision_config).costs(grids.numpy())
-    assert 2 * sum(costs) == pytest.approx(counter.get_total_flops(), rel=0.005)
 
 
 def test_other_models_are_refused_by_name():

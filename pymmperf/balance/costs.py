@@ -11,6 +11,9 @@ from torch import Tensor
 
 from pymmperf.ops.checks import IntArray, as_float, as_int, as_int_array, first_true
 
+PATCHES_AT_EQUAL_COST = 7680
+"""The length at which full attention costs as much as the linear layers, in Qwen2.5-VL's encoder."""
+
 FloatArray: TypeAlias = npt.NDArray[np.float64]
 Cost: TypeAlias = Callable[[Tensor], Any]
 """From the items' sizes, an int64 CPU tensor [items] or [items, k], to a non-negative number for each."""

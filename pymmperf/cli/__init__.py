@@ -1,26 +1,35 @@
 """The `pymmperf` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
 from pymmperf.backend.library import NativeUnavailableError
-from pymmperf.cli import balance
+from pymmperf.cli import balance, run
 from pymmperf.cli.native import build, info
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="pymmperf", description="Predict the gain from balancing; inspect and build pymmperf's native ops."
+        prog="pymmperf",
+        description="Predict the gain from balancing, switch a script over, or inspect and build the native ops.",
     )
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(dest="action", required=True)
     summary = balance.run.__doc__
     balance_parser = commands.add_parser("balance", help=summary, description=summary)
     balance.add_options(balance_parser)
     balance_parser.set_defaults(run=balance.run)
     commands.add_parser("info", help=info.__doc__).set_defaults(run=lambda _: info())
     commands.add_parser("build", help=build.__doc__).set_defaults(run=lambda _: build())
+    run_parser = commands.add_parser("run", help=run.run.__doc__, description=run.run.__doc__)
+    run.add_options(run_parser)
     options = parser.parse_args(argv)
+    if options.action == "run":
+        if not options.command or not (options.module or os.path.exists(options.command[0])):
+            run_parser.error(f"there is no script {options.command[0]!r}" if options.command else "name a script")
+        run.run(options)  # Outside the handler below: the script's errors keep their tracebacks.
+        return 0
     try:
         options.run(options)
     except (NativeUnavailableError, ValueError) as error:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from pymmperf.balance.costs import CostModel
-from pymmperf.cli.patches import PATCHES_AT_EQUAL_COST, PatchGrid
+from pymmperf.balance.costs import PATCHES_AT_EQUAL_COST, CostModel
+from pymmperf.cli.patches import PatchGrid
 from pymmperf.cli.plot import check_plot, save_plot
 from pymmperf.cli.prediction import Prediction, default_steps, predict
 from pymmperf.cli.size_lists import SizeList, read_size_list

@@ -5,9 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
-PATCHES_AT_EQUAL_COST = 7680
-"""The length at which full attention costs as much as the linear layers, in Qwen2.5-VL's encoder."""
-
 
 @dataclass(frozen=True)
 class PatchGrid:

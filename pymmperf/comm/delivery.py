@@ -41,7 +41,7 @@ def row_bytes(x: Tensor, dim: int) -> int:
     return math.prod(x.shape[:dim] + x.shape[dim + 1 :]) * x.element_size()
 
 
-def _positions(items: IntArray, among: IntArray) -> IntArray:
+def positions_of(items: IntArray, among: IntArray) -> IntArray:
     order = np.argsort(among, kind="stable")
     return order[np.searchsorted(among, items, sorter=order)]
 
@@ -63,18 +63,18 @@ class Delivery:
         leaving = np.flatnonzero(travels & (sources == group.rank()))
         leaving = leaving[np.argsort(targets[leaving], kind="stable")]
         self._leaving, self._leaving_to = items[leaving], targets[leaving]
-        self._leaving_positions = _positions(self._leaving, held)
+        self._leaving_positions = positions_of(self._leaving, held)
         mine = np.flatnonzero(targets == group.rank())
         arriving = mine[travels[mine]]
         arriving = arriving[np.argsort(sources[arriving], kind="stable")]
         self._arriving, self._arriving_from = items[arriving], sources[arriving]
 
         self._copies = len(mine) // len(wanted) if len(wanted) else 1
-        parts = mine[np.argsort(_positions(items[mine], wanted), kind="stable")].reshape(-1, self._copies).T.ravel()
+        parts = mine[np.argsort(positions_of(items[mine], wanted), kind="stable")].reshape(-1, self._copies).T.ravel()
         # Each part of the result is an index into the held items followed by the arriving ones.
         self._parts = np.empty(len(parts), dtype=np.int64)
-        self._parts[~travels[parts]] = _positions(items[parts[~travels[parts]]], held)
-        self._parts[travels[parts]] = len(held) + _positions(parts[travels[parts]], arriving)
+        self._parts[~travels[parts]] = positions_of(items[parts[~travels[parts]]], held)
+        self._parts[travels[parts]] = len(held) + positions_of(parts[travels[parts]], arriving)
 
     def bytes_moved(self, tensors: Sequence[Tensor], cuts: Sequence[Cut]) -> int:
         """By all ranks together."""

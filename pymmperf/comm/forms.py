@@ -48,3 +48,11 @@ def resized(x: Tensor, dim: int, length: int, fill: float = 0, side: str = "righ
     if length < x.shape[dim]:
         return x.narrow(dim, 0 if side == "right" else x.shape[dim] - length, length).contiguous()
     return pad_segments(x, [x.shape[dim]], dim=dim, length=length, side=side, fill=fill).squeeze(dim % x.dim())
+
+
+def blank_like(x: Tensor, dim: int, rows: int) -> Tensor:
+    """Made-up rows. A mask of zeros or a variance of zero would make NaN, which a gradient of zero does not cancel."""
+    blank = x.new_ones(*x.shape[:dim], rows, *x.shape[dim:][1:])
+    if blank.is_floating_point():
+        blank -= torch.arange(blank.numel(), device=blank.device).sin().square().view(blank.shape) / 4
+    return blank

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 # Each group holds sockets and threads, so asking again must not make another. By default group, then by request.
 _created: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
+_twins: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 class _Solo:
@@ -86,13 +87,13 @@ def separate_group(group: GroupLike) -> dist.ProcessGroup:
 
 
 def apart_from_ddp(group: dist.ProcessGroup) -> dist.ProcessGroup:
-    """For the default group, a separate one. A smaller group stays, since only all ranks together can make another."""
-    if group is SOLO or group is not dist.group.WORLD:
+    """For a group of all ranks, a separate one. A smaller one stays, since only all ranks together can make another."""
+    if group.size() == 1 or group.size() < dist.get_world_size():
         return group
-    created = _created.setdefault(group, {})
-    if None not in created:
-        created[None] = separate_group(None)
-    return created[None]
+    if group not in _twins:
+        is_in_order = dist.get_process_group_ranks(group) == list(range(group.size()))
+        _twins[group] = separate_group(group) if is_in_order else None
+    return _twins[group] or group
 
 
 def _describe(group: GroupLike) -> tuple[tuple[int, ...], str, timedelta | None] | None:

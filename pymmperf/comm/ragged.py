@@ -44,7 +44,16 @@ def ragged_all_gather(
         gradient: "sum" adds up every rank's gradient for these rows, so all ranks must run the backward pass.
             "slice" takes this rank's alone and does not communicate: right if all ranks do the same with the result.
     """
-    group = apart_from_ddp(resolve_group(group))
+    if (joined := join_ragged(x, resolve_group(group), dim, pad_dim, fill, side, gradient)) is None:
+        raise ValueError("x is None on every rank, so the result has no dtype or shape; pass an empty tensor")
+    return joined
+
+
+def join_ragged(
+    x: Tensor | None, group: dist.ProcessGroup, dim: int, pad_dim: int | None, fill: float, side: str, gradient: str
+) -> Joined | None:
+    """None if `x` is None on every rank."""
+    group = apart_from_ddp(group)
 
     def describe() -> tuple[Any, list[int]]:
         check_choice("gradient", gradient, ("sum", "slice"))
@@ -63,7 +72,7 @@ def ragged_all_gather(
     gathered.agreed(lambda form: form[2], "torch.is_grad_enabled()")
     has_tensor = np.array([form[0] is not None for form in gathered.forms])[gathered.form_of]
     if not has_tensor.any():
-        raise ValueError("x is None on every rank, so the result has no dtype or shape; pass an empty tensor")
+        return None
     deciding = lengths > 0 if lengths.any() else np.arange(len(lengths)) == has_tensor.argmax()
     form = gathered.agreed(lambda form: form[0][0], "x", deciding)
     dim, pad_dim = gathered.agreed(lambda form: form[0][1:], "(dim, pad_dim)", deciding)

@@ -1,5 +1,6 @@
 """`Route`: move ragged items between ranks and back, differentiably."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -25,7 +26,14 @@ class Route:
     callers check their tensors earlier, in a `SizeExchange`.
     """
 
-    def __init__(self, owners: Integers, destinations: Integers, group: dist.ProcessGroup) -> None:
+    def __init__(
+        self,
+        owners: Integers,
+        destinations: Integers,
+        group: dist.ProcessGroup,
+        order: Sequence[np.ndarray] | None = None,
+    ) -> None:
+        """Received items are sorted by the keys of `order`, last key first, then by index; by default by owner."""
         self._owners = _frozen(as_int_array("owners", owners))
         self._destinations = _frozen(as_int_array("destinations", destinations))
         self._group = group
@@ -33,25 +41,32 @@ class Route:
             raise ValueError(f"owners has {len(self._owners)} entries, but destinations has {len(self._destinations)}")
         check_ranks("owners", self._owners, group.size())
         check_ranks("destinations", self._destinations, group.size())
-        self._moves_items = bool((self._owners != self._destinations).any())
         self._owned = np.flatnonzero(self._owners == group.rank())
         arriving = np.flatnonzero(self._destinations == group.rank())
-        self._received = _frozen(arriving[np.argsort(self._owners[arriving], kind="stable")])
+        self._received = _frozen(arriving[np.lexsort([keys[arriving] for keys in order or [self._owners]])])
+        self._changes_rows = bool((self._owners != self._destinations).any()) or order is not None
 
     @property
     def received(self) -> IntArray:
-        """The items in this rank's result of `send`, in order: by owner, then by index."""
+        """The items in this rank's result of `send`, in order."""
         return self._received
 
     def send(self, x: Tensor, lengths: Integers, *, dim: int = 0) -> Tensor:
         """From this rank's own items, joined along `dim` in index order, to the items it receives."""
-        cut = self._check(x, lengths, dim, self._owned)
-        return Trip(self._outward, lambda: self._homeward)([x], [cut])[0] if self._moves_items else x
+        return self.send_all([x], [lengths], dim=dim)[0]
 
     def send_back(self, x: Tensor, lengths: Integers, *, dim: int = 0) -> Tensor:
         """From results for the received items to results for this rank's own. `lengths` may differ from `send`'s."""
-        cut = self._check(x, lengths, dim, self._received)
-        return Trip(self._homeward, lambda: self._outward)([x], [cut])[0] if self._moves_items else x
+        return self.send_back_all([x], [lengths], dim=dim)[0]
+
+    def send_all(self, tensors: Sequence[Tensor], lengths: Sequence[Integers], *, dim: int = 0) -> list[Tensor]:
+        """Several tensors in one collective."""
+        cuts = [self._check(x, rows, dim, self._owned) for x, rows in zip(tensors, lengths, strict=True)]
+        return Trip(self._outward, lambda: self._homeward)(tensors, cuts) if self._changes_rows else list(tensors)
+
+    def send_back_all(self, tensors: Sequence[Tensor], lengths: Sequence[Integers], *, dim: int = 0) -> list[Tensor]:
+        cuts = [self._check(x, rows, dim, self._received) for x, rows in zip(tensors, lengths, strict=True)]
+        return Trip(self._homeward, lambda: self._outward)(tensors, cuts) if self._changes_rows else list(tensors)
 
     @cached_property
     def _outward(self) -> Delivery:

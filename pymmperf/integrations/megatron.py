@@ -14,11 +14,11 @@ from pymmperf.layouts import ModuleLayouts
 from pymmperf.layouts.layout import Layout
 
 State = dict[str, Any]
-_GROUP_GETTERS = {
-    "tp": "get_tensor_model_parallel_group",
-    "cp": "get_context_parallel_group",
-    "pp": "get_pipeline_model_parallel_group",
-    "dp": "get_data_parallel_group",
+GROUP_KEYS = {
+    "tp": "_TENSOR_MODEL_PARALLEL_GROUP",
+    "cp": "_CONTEXT_PARALLEL_GROUP",
+    "pp": "_PIPELINE_MODEL_PARALLEL_GROUP",
+    "dp": "_DATA_PARALLEL_GROUP",
 }
 _bound: WeakSet[Layout] = WeakSet()
 
@@ -35,27 +35,12 @@ def bind_megatron(layouts: ModuleLayouts, **options: Any) -> None:
         return
     if layouts.active is not layouts.decoder:
         raise RuntimeError(f"bind_megatron must be called outside layouts.use({layouts.active.name!r})")
-    if timeout := timeout_of(dist.group.WORLD):
-        options.setdefault("distributed_timeout_minutes", math.ceil(timeout.total_seconds() / 60))
-    found, states = snapshot(mpu), {}
-    try:
-        if mpu.model_parallel_is_initialized():
-            _check_on_all_ranks(mpu, layouts.decoder)
-            states[layouts.decoder] = found
-        for layout in (layout for layout in layouts.values() if layout not in states):
-            # destroy_model_parallel would close groups that the other states still hold.
-            vars(mpu).update({name: {} if isinstance(value, dict) else None for name, value in found.items()})
-            mpu.initialize_model_parallel(
-                tensor_model_parallel_size=layout.tp,
-                context_parallel_size=layout.cp,
-                pipeline_model_parallel_size=layout.pp,
-                **{"order": layouts.order.replace("dp", "ep-dp"), **options},
-            )
-            _check_on_all_ranks(mpu, layout)
-            states[layout] = snapshot(mpu)
-    except BaseException:
-        vars(mpu).update(found)
-        raise
+    states = {}
+    if mpu.model_parallel_is_initialized():
+        states[layouts.decoder] = _checked_on_all_ranks(snapshot(mpu), layouts.decoder)
+    options.setdefault("order", layouts.order.replace("dp", "ep-dp"))
+    for layout in (layout for layout in layouts.values() if layout not in states):
+        states[layout] = _checked_on_all_ranks(build_state(mpu, layout.tp, layout.cp, layout.pp, **options), layout)
     live = layouts.decoder
     vars(mpu).update(states[live])
 
@@ -77,14 +62,29 @@ def snapshot(mpu: ModuleType) -> State:
     }
 
 
-def _check_on_all_ranks(mpu: ModuleType, layout: Layout) -> None:
+def build_state(mpu: ModuleType, tp: int, cp: int, pp: int, **options: Any) -> State:
+    """Another state, leaving the live one as it is. Every rank calls this."""
+    if timeout := timeout_of(dist.group.WORLD):
+        options.setdefault("distributed_timeout_minutes", math.ceil(timeout.total_seconds() / 60))
+    live = snapshot(mpu)
+    try:
+        # destroy_model_parallel would close groups that the other states still hold.
+        vars(mpu).update({name: {} if isinstance(value, dict) else None for name, value in live.items()})
+        mpu.initialize_model_parallel(
+            tensor_model_parallel_size=tp, context_parallel_size=cp, pipeline_model_parallel_size=pp, **options
+        )
+        return snapshot(mpu)
+    finally:
+        vars(mpu).update(live)
+
+
+def _checked_on_all_ranks(state: State, layout: Layout) -> State:
     def check() -> list[int]:
-        for dim, getter in _GROUP_GETTERS.items():
-            theirs, ours = (
-                dist.get_process_group_ranks(group) for group in (getattr(mpu, getter)(), layout.group(dim))
-            )
+        for dim, key in GROUP_KEYS.items():
+            theirs, ours = (dist.get_process_group_ranks(group) for group in (state[key], layout.group(dim)))
             if theirs != ours:
                 raise ValueError(f"Megatron's {dim} group is {theirs}, but that of {layout} is {ours}")
         return []
 
     SizeExchange(resolve_group(None)).gather(check)
+    return state

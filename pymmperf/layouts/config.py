@@ -29,7 +29,7 @@ def read_layouts(config: Any) -> dict[str, Sizes]:
     source = "the config"
     if isinstance(config, (str, os.PathLike)):
         source, config = os.fspath(config), load_config(Path(config), is_size_name)
-    if (root := _entries(config)) is None:
+    if (root := entries_of(config)) is None:
         raise ValueError(f"{source} must hold a mapping of settings, got {type(config).__name__}")
     try:
         found: dict[str, list[Place]] = {}
@@ -76,11 +76,11 @@ def _refuse_run_together(text: Any, where: str) -> None:
         raise ValueError(f"{where} has the text {text!r}; write a mapping such as {{tp: 2}}, with the space")
 
 
-def _entries(node: Any) -> Mapping[Any, Any] | None:
+def entries_of(node: Any) -> Mapping[Any, Any] | None:
     if isinstance(node, Mapping):
         return node
     if callable(getattr(node, "to_dict", None)):
-        return _entries(node.to_dict())
+        return entries_of(node.to_dict())
     return vars(node) if type(node).__name__.endswith("Namespace") or hasattr(node, "__dataclass_fields__") else None
 
 
@@ -93,7 +93,7 @@ def _walk(node: Any, key: str, where: str, ancestors: tuple[int, ...], module: s
         items = (_walk(item, key, f"{where[:-1]}[{i}].", ancestors, module) for i, item in enumerate(node))
         return [found for each in items for found in each]
     standard = {_normal(name): name for name in STANDARD_MODULES}
-    if (entries := _entries(node)) is None:
+    if (entries := entries_of(node)) is None:
         if _normal(key) not in standard:
             return []
         _refuse_run_together(node, where[:-1])

@@ -14,7 +14,7 @@ from pymmperf.balance.encoder.spec import EncoderSpec
 from pymmperf.balance.report import BalanceReport
 from pymmperf.balance.rows import Rows, lengths_of
 from pymmperf.comm.delivery import Cut, Trip
-from pymmperf.comm.forms import TensorForm, needing_gradient, resized, without_rows
+from pymmperf.comm.forms import TensorForm, blank_like, needing_gradient, resized, without_rows
 from pymmperf.comm.groups import current_device
 from pymmperf.ops.checks import IntArray
 
@@ -23,27 +23,31 @@ class Call:
     def __init__(
         self, spec: EncoderSpec, placement: Placement, forms: InputForms, items: Items, tolerance: float
     ) -> None:
-        self._spec, self._placement, self.forms, self._items = spec, placement, forms, items
+        self._spec, self._placement, self.forms, self.items = spec, placement, forms, items
         self._start = placement.unbalanced(items.owners)
-        self._encoders = placement.balanced(self._start, items.costs, items.input_rows[0], tolerance)
-        self._encoded = np.flatnonzero(self._encoders == placement.encoder)
-        self._stays_home = placement.is_data_parallel and np.array_equal(self._encoders, items.owners)
-        self._widths = items.widths[items.owners[self._encoded]].max(axis=0, initial=0)
-        self.has_blanks = not np.bincount(self._encoders, minlength=placement.encoder_count).all()
+        self.encoders = placement.balanced(self._start, items.costs, items.input_rows[0], tolerance)
+        self.encoded = np.flatnonzero(self.encoders == placement.encoder)
+        self._stays_home = placement.is_data_parallel and np.array_equal(self.encoders, items.owners)
+        self._widths = self._held_widths()
+        self.has_blanks = not np.bincount(self.encoders, minlength=placement.encoder_count).all()
         self._bytes_moved = 0
         self.received: list[Tensor] = []
 
+    def _held_widths(self) -> IntArray:
+        """To which this rank's inputs are padded."""
+        return self.items.widths[self.items.owners[self.encoded]].max(axis=0, initial=0)
+
     @property
     def outward(self) -> Trip:
-        return self._placement.outward(self._items.owners, self._encoders)
+        return self._placement.outward(self.items.owners, self.encoders)
 
     @property
     def homeward(self) -> Trip:
-        return self._placement.homeward(self._items.owners, self._encoders)
+        return self._placement.homeward(self.items.owners, self.encoders)
 
     def send_inputs(self, arguments: Arguments, needs_gradient: list[bool]) -> None:
         """Replace this rank's own items in `arguments` by those that it encodes."""
-        spec, items = self._spec, self._items
+        spec, items = self._spec, self.items
         has_items = bool((items.owners == self._placement.owner).any())
         described = zip(spec.inputs.items(), self.forms.tensors, strict=True)
         given = [(index, key, rows, form) for index, ((key, rows), form) in enumerate(described) if form is not None]
@@ -62,21 +66,21 @@ class Call:
             tensors = trip(tensors, cuts)
         self.received = tensors
 
-        sizes = self._encoded_sizes() if len(self._encoded) else self._blank_size()
+        sizes = self._encoded_sizes() if len(self.encoded) else self._blank_size()
         for key in spec.inputs:
             arguments.drop(key)
         for (index, key, rows, _), x in zip(given, self.received, strict=True):
-            if len(self._encoded) == 0:
+            if len(self.encoded) == 0:
                 x = self._with_blank(x, rows, sizes, int(items.widths[:, index].max()))
             elif rows.pad_dim is not None:
-                x = resized(x, rows.pad_dim, int(self._widths[index]))
+                x = resized(x, rows.pad_dim, int(self._widths[index]), rows.fill)
             arguments.set(key, x)
         self._describe_sizes(arguments, sizes)
 
     def _encoded_sizes(self) -> IntArray:
-        sizes = self._items.sizes[self._encoded]
+        sizes = self.items.sizes[self.encoded]
         if self._spec.split_slices:
-            _, firsts, counts = np.unique(self._items.wholes[self._encoded], return_index=True, return_counts=True)
+            _, firsts, counts = np.unique(self.items.wholes[self.encoded], return_index=True, return_counts=True)
             sizes = np.column_stack([counts, sizes[firsts, 1:]])
         return sizes
 
@@ -86,18 +90,10 @@ class Call:
 
     @staticmethod
     def _with_blank(empty: Tensor, rows: Rows, size: IntArray, width: int) -> Tensor:
-        """Encoders refuse empty input, and DDP and FSDP2 need every rank to use every parameter.
-
-        A mask of zeros or a variance of zero makes NaN, which a gradient of zero does not cancel.
-        """
+        """Encoders refuse empty input, and DDP and FSDP2 need every rank to use every parameter."""
         if rows.pad_dim is not None:
-            empty = resized(empty, rows.pad_dim, max(width, int(lengths_of(size)[0])))
-        shape = list(empty.shape)
-        shape[rows.dim] = int(rows.counts("the blank item", size)[0])
-        blank = empty.new_ones(shape)
-        if blank.is_floating_point():
-            blank -= torch.arange(blank.numel(), device=blank.device).sin().square().view(shape) / 4
-        return torch.cat([empty, blank], rows.dim)
+            empty = resized(empty, rows.pad_dim, width or int(lengths_of(size)[0]))
+        return torch.cat([empty, blank_like(empty, rows.dim, int(rows.counts("the blank item", size)[0]))], rows.dim)
 
     def _describe_sizes(self, arguments: Arguments, sizes: IntArray) -> None:
         spec, form = self._spec, self.forms.sizes
@@ -114,9 +110,9 @@ class Call:
     def check_output(self, output: Any) -> tuple[list[Leaf], list[TensorForm]]:
         leaves, forms, fields = find_leaves(self._spec, output), [], list(self._spec.output_fields.values())
         for leaf in leaves:
-            rows, expected = fields[leaf.field], int(self._items.output_rows[leaf.field, self._encoded].sum())
-            forms.append(rows.form(label_of(leaf.path), leaf.tensor, expected if len(self._encoded) else None))
-            if rows.pad_dim is not None and len(self._encoded):
+            rows, expected = fields[leaf.field], int(self.items.output_rows[leaf.field, self.encoded].sum())
+            forms.append(rows.form(label_of(leaf.path), leaf.tensor, expected if len(self.encoded) else None))
+            if rows.pad_dim is not None and len(self.encoded):
                 width = self._output_width(rows, self._widths)
                 if leaf.tensor.shape[rows.pad_dim] != width:
                     label, shape = label_of(leaf.path), list(leaf.tensor.shape)
@@ -124,7 +120,7 @@ class Call:
         return leaves, forms
 
     def check_blank(self, leaves: list[Leaf]) -> None:
-        for leaf in leaves if len(self._encoded) == 0 else ():
+        for leaf in leaves if len(self.encoded) == 0 else ():
             if leaf.tensor.requires_grad and not leaf.tensor.detach().isfinite().all():
                 raise ValueError(
                     f"{label_of(leaf.path)} is not finite for a blank item of size {self._blank_size()[0].tolist()}, "
@@ -135,21 +131,23 @@ class Call:
         width = int(input_widths[self._spec.padded_input])
         return width if rows.width is None or width == 0 else int(rows.width(width))
 
-    def return_features(self, leaves: list[Leaf], anchors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """The features of this rank's own items, and the trip's own results."""
-        items, placement, fields = self._items, self._placement, list(self._spec.output_fields.values())
+    def return_features(
+        self, leaves: list[Leaf], anchors: list[Tensor], counts: IntArray | None = None
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The features of this rank's own items, and the trip's own results. `counts` overrule the spec's."""
+        items, placement, fields = self.items, self._placement, list(self._spec.output_fields.values())
         # The trip gives unused outputs a gradient of zero. DDP and FSDP2 need that not to depend on the plan.
         if self._stays_home and len(leaves) == 1 and not anchors and not self.has_blanks:
             return [leaf.tensor for leaf in leaves], []
         tensors, cuts = [], []
-        for leaf in leaves:
+        for index, leaf in enumerate(leaves):
             rows = fields[leaf.field]
             dim, pad_dim = rows.dims(leaf.tensor.dim())
-            x = leaf.tensor if len(self._encoded) else leaf.tensor.narrow(dim, 0, 0)
+            x = leaf.tensor if len(self.encoded) else leaf.tensor.narrow(dim, 0, 0)
             if pad_dim is not None:
                 x = resized(x, pad_dim, self._output_width(rows, items.widths.max(axis=0)), rows.fill)
             tensors.append(x)
-            cuts.append(Cut(dim, items.output_rows[leaf.field]))
+            cuts.append(Cut(dim, items.output_rows[leaf.field] if counts is None else counts[index]))
         trip = self.homeward
         self._bytes_moved += trip.forward.bytes_moved(tensors, cuts)
         results = trip(tensors, cuts, anchors)
@@ -161,6 +159,6 @@ class Call:
         return features, results
 
     def report(self) -> BalanceReport:
-        before, after = (self._placement.loads(self._items.costs, each)[None] for each in (self._start, self._encoders))
-        moved = int((self._encoders != self._start).sum())
+        before, after = (self._placement.loads(self.items.costs, each)[None] for each in (self._start, self.encoders))
+        moved = int((self.encoders != self._start).sum())
         return BalanceReport.of_loads(before, after, len(self._start), moved, self._bytes_moved)

@@ -13,6 +13,7 @@ from pymmperf.comm.delivery import Delivery, Parcels, Trip, starts_of
 from pymmperf.comm.sizes import SizeExchange
 from pymmperf.ops.checks import IntArray
 from pymmperf.ops.rank_table import plan_balance
+from pymmperf.ops.rank_table.balance import turns_of
 
 
 def _replica_by_rank(ranks: IntArray, group_size: int) -> IntArray:
@@ -32,6 +33,8 @@ class Placement:
         self.exchange, self.owners = SizeExchange(group), owner_ranks[0]
         self._stages, self._encoders = encoder_ranks, encoder_ranks.swapaxes(0, 1)
         self.encoder_count = len(self._encoders)
+        self.speakers = encoder_ranks[-1, :, 0, 0]
+        """A rank with the output, for each replica of the encoder."""
         self.is_pipelined = len(encoder_ranks) > 1
         self.last_stage = np.isin(np.arange(group.size()), encoder_ranks[-1])
         self.is_data_parallel = len(self.owners) == group.size() and np.array_equal(owner_ranks, encoder_ranks)
@@ -53,8 +56,7 @@ class Placement:
 
     def unbalanced(self, owners: IntArray) -> IntArray:
         """Each owner deals its items in turn to the encoder replicas on its own ranks. `owners` is sorted."""
-        turns = np.arange(len(owners)) - np.searchsorted(owners, owners)
-        return self._nearby[starts_of(self._nearby_counts)[owners] + turns % self._nearby_counts[owners]]
+        return self._nearby[starts_of(self._nearby_counts)[owners] + turns_of(owners) % self._nearby_counts[owners]]
 
     def balanced(self, start: IntArray, costs: FloatArray, sizes: IntArray, tolerance: float) -> IntArray:
         plan = plan_balance(as_integer_costs(costs), start, self.encoder_count, sizes=sizes, tolerance=tolerance)

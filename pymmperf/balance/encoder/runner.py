@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils.module_tracker import ModuleTracker
 
+from pymmperf._eager import run_eagerly
 from pymmperf.balance.encoder.arguments import Arguments, Parameters
 from pymmperf.balance.encoder.backward_scope import BackwardScope
 from pymmperf.balance.encoder.call import Call
@@ -43,6 +44,8 @@ def _is_fully_sharded(module: nn.Module) -> bool:
 
 
 class Runner(Reporting):
+    call_type = Call
+
     def __init__(
         self,
         name: str,
@@ -61,18 +64,16 @@ class Runner(Reporting):
         self._devices = sorted(filter(torch.amp.is_autocast_available, {"cpu", *device_types(placement.group)}))
         self._earlier_forms: InputForms | None = None
         self._checked_kinds: set[Hashable] = set()
-        # Plans are host work on changing integers, which torch.compile must not trace. Unbound, for deepcopy's sake.
-        self._eager_begin = torch.compiler.disable(Runner._begin)
-        self._eager_finish = torch.compiler.disable(Runner._finish)
 
     def run(
         self, encoder: nn.Module, forward: Callable[..., Any], parameters: Parameters, /, *args: Any, **kwargs: Any
     ) -> Any:
-        arguments, *state = self._eager_begin(self, encoder, parameters, args, kwargs)
+        arguments, call, kind, scope = self._begin(encoder, parameters, args, kwargs)
         with nullcontext() if self.context is None else self.context():
             output = forward(*arguments.args, **arguments.kwargs)
-        return self._eager_finish(self, output, *state)
+        return self._finish(output, call, kind, scope)
 
+    @run_eagerly
     def _begin(
         self, encoder: nn.Module, parameters: Parameters, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Arguments, Call, Hashable, BackwardScope | None]:
@@ -97,7 +98,9 @@ class Runner(Reporting):
             # FSDP2 has seen the inputs already, and orders its backward collectives by this.
             name = f"under FSDP2, an empty input must require a gradient if others do; requires_grad of {labels}"
             gathered.agreed(lambda form: list(form.needs_gradient), name)
-        call = Call(spec, placement, forms, read_items(spec, forms, self._by_owner(gathered)), self._tolerance)
+        call = self.call_type(
+            spec, placement, forms, read_items(spec, forms, self._by_owner(gathered)), self._tolerance
+        )
         call.send_inputs(arguments, needs_gradient)
         scope = None
         if self.context is not None:
@@ -116,6 +119,7 @@ class Runner(Reporting):
                     )
         return [gathered.values[ranks[0]] for ranks in replicas]
 
+    @run_eagerly
     def _finish(self, output: Any, call: Call, kind: Hashable, scope: BackwardScope | None) -> Any:
         anchors = [] if scope is None else [scope.anchor]
         if self.placement.is_pipelined:
@@ -131,10 +135,13 @@ class Runner(Reporting):
         features, returned = call.return_features(leaves, anchors)
         if scope is not None:
             scope.open_after(returned)
+        self._remember(call)
+        return with_tensors(output, leaves, features)
+
+    def _remember(self, call: Call) -> None:
         if not ModuleTracker().is_bw:  # Activation checkpointing repeats the call there.
             self._earlier_forms = call.forms
             self._record(call.report())
-        return with_tensors(output, leaves, features)
 
     def _check_on_all_ranks(self, call: Call, output: Any) -> tuple[Any, list[Leaf]]:
         """One more exchange, so that a wrong spec raises on every rank, and early stages learn the output's form."""

@@ -1,7 +1,7 @@
 """The checked options of `balance_samples`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pymmperf.balance.costs import Cost
@@ -24,16 +24,16 @@ SLOTS = "slot"  # Items as [samples, slots, ...], with zeros in the unused slots
 @dataclass(frozen=True)
 class Options:
     micro_batch_size: int | None
-    batches_per_step: int
     token_ids: Mapping[str, int]
     costs: Mapping[str, Cost]
     media: Mapping[str, Media]
-    fields: Mapping[str, str]
     fill: Mapping[str, Any]
-    side: str | None
-    pad_to_multiple: int
-    filler: bool
-    tolerance: float
+    fields: Mapping[str, str] = field(default_factory=dict)
+    batches_per_step: int = 1
+    side: str | None = None
+    pad_to_multiple: int = 1
+    filler: bool = True
+    tolerance: float = 0.01
 
     def __post_init__(self) -> None:
         if self.micro_batch_size is not None:

@@ -26,6 +26,7 @@ class Prefetcher(Generic[T]):
 
     def close(self) -> None:
         """Wait for the thread: a DataLoader with persistent workers has one iterator for all its epochs."""
+        self._is_over = True
         self._stop()
         self._thread.join()
 

@@ -11,7 +11,7 @@ import numpy as np
 from pymmperf.balance.costs import FloatArray, as_integer_costs
 from pymmperf.ops.checks import MAX_RANKS, IntArray
 from pymmperf.ops.rank_table import plan_balance
-from pymmperf.ops.rank_table.balance import sum_by_rank
+from pymmperf.ops.rank_table.balance import sum_by_rank, turns_of
 
 
 class Schedule(NamedTuple):
@@ -45,7 +45,7 @@ def plan_whole_batches(
 
 def as_given(owners: IntArray, micro_batch_size: int) -> Schedule:
     """Every rank takes its own samples in order. `owners` is sorted and not empty."""
-    return Schedule(_turns(owners) // micro_batch_size, owners)
+    return Schedule(turns_of(owners) // micro_batch_size, owners)
 
 
 def plan_schedule(
@@ -64,10 +64,6 @@ def plan_schedule(
     return best
 
 
-def _turns(owners: IntArray) -> IntArray:
-    return np.arange(len(owners)) - np.searchsorted(owners, owners)
-
-
 def _candidates(
     costs: IntArray, sizes: IntArray, owners: IntArray, ranks: int, steps: int, batch_size: int, tolerance: float
 ) -> Iterator[Schedule]:
@@ -82,7 +78,8 @@ def _candidates(
     by_holding = np.argsort(np.argsort(-held, kind="stable"))
     each, spare = divmod(len(costs), steps * ranks)
     places = each + (np.arange(steps)[:, None] * ranks + by_holding < spare)
-    if batch_size > 1 and steps * ranks <= MAX_RANKS:
+    # All micro-batches alike. That is out of reach if one sample outweighs their mean.
+    if batch_size > 1 and steps * ranks <= MAX_RANKS and costs.max() <= costs.sum() // (steps * ranks):
         start = np.minimum(given.micro_steps, steps - 1) * ranks + owners
         plan = plan_balance(
             costs, start, steps * ranks, sizes=sizes, tolerance=tolerance, items_per_rank=places.ravel()
@@ -91,7 +88,7 @@ def _candidates(
 
     # Samples of like cost share a micro-step. With one sample a rank, nothing is better.
     micro_steps, destinations = np.empty_like(owners), np.empty_like(owners)
-    order = np.lexsort((_turns(owners), -costs))
+    order = np.lexsort((turns_of(owners), -costs))
     for step, chosen in enumerate(np.split(order, np.cumsum(places.sum(axis=1))[:-1])):
         plan = plan_balance(
             costs[chosen], owners[chosen], ranks, sizes=sizes[chosen], tolerance=tolerance, items_per_rank=places[step]

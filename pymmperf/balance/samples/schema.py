@@ -103,7 +103,7 @@ class Schema:
             default = self._options.fill.get(LABELS, self._padding.get(LABELS, -100))
         return self._options.fill.get(name, self._padding.get(name, default))
 
-    def collate(self, samples: list[Sample], constants: dict[Path, Any]) -> dict[Any, Any]:
+    def collate(self, samples: list[Sample], constants: dict[Path, Any], least_length: int = 0) -> dict[Any, Any]:
         if not samples and self._options.filler:
             samples = [self._filler()]
         flat = dict(constants)
@@ -122,16 +122,8 @@ class Schema:
                 flat[path] = self._wrapped(self._stack(path, reading.form, values), reading)
             else:
                 lengths = [len(sample[IDS,]) for sample in samples]
-                flat[path] = self._wrapped(self._pad_tokens(path, reading.form, values, lengths), reading)
-        batch: dict[Any, Any] = {}
-        for (*parents, key), value in flat.items():
-            level = batch
-            for parent in parents:
-                if not isinstance(level.get(parent), dict) or not level[parent]:
-                    level[parent] = {}
-                level = level[parent]
-            level[key] = value
-        return batch
+                flat[path] = self._wrapped(self._pad_tokens(path, reading.form, values, lengths, least_length), reading)
+        return nested(flat)
 
     def _filler(self) -> Sample:
         """A short text with no labels, since models refuse a batch of no samples."""
@@ -169,7 +161,7 @@ class Schema:
                 stacked[index][tuple(slice(size) for size in value.shape)] = value
         return stacked
 
-    def _pad_tokens(self, path: Path, form: TensorForm, values: list[Any], lengths: list[int]) -> Tensor:
+    def _pad_tokens(self, path: Path, form: TensorForm, values: list[Any], lengths: list[int], least: int) -> Tensor:
         dim, fill, multiple = form.shape.index(FREE), self._fill(path), self._options.pad_to_multiple
         none = _full(form, dim, 0, fill)
         parts = [
@@ -177,10 +169,22 @@ class Schema:
             for value, length in zip(values, lengths, strict=True)
         ]
         side = self._options.side or ("left" if self._sides == {"left"} else "right")
-        length = -(-max(lengths, default=0) // multiple) * multiple
+        length = -(-max([least, *lengths]) // multiple) * multiple
         return pad_segments(torch.cat([none, *parts], dim), lengths, dim=dim, length=length, side=side, fill=fill)
 
 
 def _full(form: TensorForm, dim: int, tokens: int, fill: Any) -> Tensor:
     """One sample's part of a per-token field whose samples are at `dim`."""
     return form.empty().new_full((*form.shape[:dim], tokens, *form.shape[dim + 2 :]), fill)
+
+
+def nested(flat: dict[Path, Any]) -> dict[Any, Any]:
+    batch: dict[Any, Any] = {}
+    for (*parents, key), value in flat.items():
+        level = batch
+        for parent in parents:
+            if not isinstance(level.get(parent), dict) or not level[parent]:
+                level[parent] = {}
+            level = level[parent]
+        level[key] = value
+    return batch

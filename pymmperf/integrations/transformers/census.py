@@ -47,7 +47,7 @@ class Census:
 
         with ExitStack() as call:
             forward = partial(self.runner.run, encoder, encoder.forward, Parameters(("hidden_states", "grid_thw"), {}))
-            call.callback(Override(encoder, "forward", forward).undo)
+            call.enter_context(Override(encoder, "forward", forward))
             # Right after the embedding, where other ranks make their real calls: FSDP2 needs one order of modules.
             if inputs.get("inputs_embeds") is not None:
                 inputs["inputs_embeds"] = add_empty_calls(inputs["inputs_embeds"])

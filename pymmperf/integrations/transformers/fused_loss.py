@@ -16,22 +16,30 @@ def has_stock_loss(model: Any) -> bool:
     return model.loss_function is ForCausalLMLoss
 
 
+def head_obstacle(head: nn.Module) -> str | None:
+    """Why the head is not a plain product; None if it is."""
+    hooks = [*head._forward_hooks.values(), *head._backward_hooks.values(), *head._backward_pre_hooks.values()]
+    if type(head).forward is not nn.Linear.forward or "forward" in vars(head):
+        return f"the head, a {type(head).__module__}.{type(head).__name__}, has a forward of its own"
+    if any(not str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp") for hook in hooks):
+        return "the head has hooks that expect logits"
+    return None
+
+
+def warn_unfused(reason: str) -> None:
+    warnings.warn(f"pymmperf leaves the loss unfused: {reason}.", RuntimeWarning, stacklevel=3)
+
+
 def can_fuse(model: Any, has_stock_forward: bool) -> bool:
     """Whether nothing but the stock loss reads the logits, and the head is a plain product. If not, warns why."""
-    head = model.get_output_embeddings()
-    hooks = [*head._forward_hooks.values(), *head._backward_hooks.values(), *head._backward_pre_hooks.values()]
+    reason = head_obstacle(model.get_output_embeddings())
     if not has_stock_forward:
         reason = "the model has a forward of its own, which may read the logits"
-    elif type(head).forward is not nn.Linear.forward or "forward" in vars(head):
-        reason = f"the head, a {type(head).__module__}.{type(head).__name__}, has a forward of its own"
-    elif any(not str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp") for hook in hooks):
-        reason = "the head has hooks that expect logits"
-    elif not has_stock_loss(model):
+    elif reason is None and not has_stock_loss(model):
         reason = "the model has a custom loss_function"
-    else:
-        return True
-    warnings.warn(f"pymmperf leaves the loss unfused: {reason}.", RuntimeWarning, stacklevel=2)
-    return False
+    if reason is not None:
+        warn_unfused(reason)
+    return reason is None
 
 
 class FusedLoss:

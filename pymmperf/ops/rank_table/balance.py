@@ -43,6 +43,12 @@ def sum_by_rank(values: IntArray, ranks: IntArray, world_size: int) -> IntArray:
     return sums
 
 
+def turns_of(sorted_ranks: IntArray) -> IntArray:
+    """Each item's index among those of its rank."""
+    counts = np.bincount(sorted_ranks)
+    return np.arange(len(sorted_ranks)) - (np.cumsum(counts) - counts)[sorted_ranks]
+
+
 def as_tolerance(value: float) -> float:
     if (tolerance := as_float("tolerance", value)) < 0:
         raise ValueError(f"tolerance must not be negative, got {tolerance}")

@@ -1,0 +1,113 @@
+"""The balancer that moves images inside a forward pass."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pymmperf.balance.rows import Rows, lengths_of, read_sizes
+from pymmperf.comm import Route
+from pymmperf.comm.forms import blank_like
+from pymmperf.comm.groups import apart_from_ddp
+from pymmperf.compat import _host
+from pymmperf.compat._exchange import agree_on_tensors
+from pymmperf.compat.mindspeed._balancer import PLACES, VIDEO_KEYS, ImageDataBalance
+from pymmperf.compat.mindspeed._sorting import run_algorithm
+from pymmperf.ops.checks import IntArray, as_float
+from pymmperf.ops.rank_table.balance import sum_by_rank
+
+_MOST_OPEN_PLANS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class _OpenPlan:
+    route: Route
+    feature_rows: IntArray
+    rows_by_rank: IntArray
+
+
+class MBSImageDataBalance(ImageDataBalance):
+    """Moves images among the data-parallel ranks before the encoder, and their features back after it."""
+
+    def __init__(
+        self, sorting_algo_name: str, spatial_merge_size: float = 1.0, *, blank_when_idle: bool = False
+    ) -> None:
+        """`blank_when_idle` gives a rank without images one blank cell, for encoders that refuse empty input."""
+        if (merge := as_float("spatial_merge_size", spatial_merge_size)) < 1 or not merge.is_integer():
+            raise ValueError(f"spatial_merge_size must be a positive whole number, got {spatial_merge_size}")
+        super().__init__(sorting_algo_name, need_rev=True, merge_down_ratio=merge**2)
+        self._merge, self._blank_when_idle = int(merge), blank_when_idle
+        self._open: deque[_OpenPlan] = deque(maxlen=_MOST_OPEN_PLANS)
+        self._latest: list[_OpenPlan] = []
+
+    @staticmethod
+    def _group() -> dist.ProcessGroup:
+        return apart_from_ddp(_host.group("dp"))
+
+    def get_image_balance_data(self, image_batch: Mapping[str, Any], data_type: str = "image") -> tuple[Tensor, Tensor]:
+        """The `(pixel_values, image_grid_thw)` to encode here: by source rank, then in the algorithm's order."""
+        group = self._group()
+
+        def describe() -> tuple[dict[str, Any], IntArray]:
+            given = {key: image_batch.get(key, image_batch.get(other)) for key, other in VIDEO_KEYS.items()}
+            lengths = lengths_of(read_sizes("image_grid_thw", given["image_grid_thw"]))
+            if given["pixel_values"] is not None or len(lengths):
+                Rows().form("pixel_values", given["pixel_values"], int(lengths.sum()))
+            if (lengths % self._merge**2).any():
+                raise ValueError(f"images of {lengths.tolist()} patches do not merge {self._merge} by {self._merge}")
+            return given, lengths
+
+        tensors, by_rank = agree_on_tensors(group, describe)
+        if len(tensors) < len(VIDEO_KEYS):
+            raise ValueError("no rank has pixel_values and image_grid_thw; pass empty tensors for no images")
+        lengths = np.concatenate(by_rank)
+        owners = np.repeat(np.arange(group.size()), [len(each) for each in by_rank])
+        destinations, places = run_algorithm(self.sorting_algo, owners, lengths, group.size())
+        route, feature_rows = Route(owners, destinations, group, order=[places, owners]), lengths // self._merge**2
+        pixels, grid = route.send_all([tensors[key] for key in VIDEO_KEYS], [lengths, np.ones_like(lengths)])
+
+        rows_by_rank = sum_by_rank(feature_rows, destinations, group.size())
+        if self._blank_when_idle:
+            rows_by_rank[np.bincount(destinations, minlength=group.size()) == 0] = 1
+            if len(grid) == 0:
+                pixels = torch.cat([pixels, blank_like(pixels, 0, self._merge**2)])
+                grid = grid.new_tensor([[1, self._merge, self._merge]])
+        self._latest = [_OpenPlan(route, feature_rows, rows_by_rank)]
+        self._open += self._latest
+        self.state_buffer[data_type] = {PLACES: torch.from_numpy(places[route.received])}
+        return pixels, grid
+
+    def reverse_img_balance_data(
+        self, hidden_state: Tensor, deepstack_feature_lists: Sequence[Tensor] | None, require_grad: bool | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Return features to their owners, by the oldest unreversed plan that fits every rank's number of rows.
+
+        The results need a gradient if the inputs do, unless `require_grad` is False.
+        """
+
+        def describe() -> tuple[dict[str, Any], list[int]]:
+            given = {f"deepstack_feature_lists[{i}]": x for i, x in enumerate(deepstack_feature_lists or ())}
+            given, rows = {"hidden_state": hidden_state, **given}, 0 if hidden_state is None else len(hidden_state)
+            for name, x in ((name, x) for name, x in given.items() if x is not None):
+                Rows().form(name, x, rows)
+            return {name: x.detach() if require_grad is False and x is not None else x for name, x in given.items()}, [
+                rows
+            ]
+
+        tensors, by_rank = agree_on_tensors(self._group(), describe)
+        rows, plans = np.concatenate(by_rank), [*self._open, *self._latest]
+        if (plan := next((plan for plan in plans if np.array_equal(plan.rows_by_rank, rows)), None)) is None:
+            expected = plans[-1].rows_by_rank.tolist() if plans else "no call has been made"
+            raise ValueError(
+                f"the ranks' features have {rows.tolist()} rows, but get_image_balance_data expects: {expected}"
+            )
+        if plan in self._open:
+            self._open.remove(plan)
+        features = [x if len(plan.route.received) else x[:0] for x in tensors.values()]
+        hidden, *deepstack = plan.route.send_back_all(features, [plan.feature_rows] * len(features))
+        return hidden, deepstack

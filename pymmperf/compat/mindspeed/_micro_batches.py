@@ -1,0 +1,50 @@
+"""Handing out a step's micro-batches from the host's memory."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from pymmperf.balance.samples.prefetch import Prefetcher
+
+
+def move_to_cpu(obj: Any) -> Any:
+    """Through dicts, lists and tuples."""
+    if isinstance(obj, Tensor):
+        return obj.cpu()
+    if isinstance(obj, Mapping):
+        return {key: move_to_cpu(value) for key, value in obj.items()}
+    if isinstance(obj, (list, tuple)):
+        items = map(move_to_cpu, obj)
+        return type(obj)(*items) if hasattr(obj, "_fields") else type(obj)(items)
+    return obj
+
+
+class PrefetchMicroBatchIterator:
+    """One pass over `mbs`. The first comes back as it is; a thread moves the others to the CPU, to free the device."""
+
+    def __init__(self, mbs: Iterable[Any]) -> None:
+        left = list(mbs)[::-1]
+        self._first = left[-1:]
+        del left[-1:]
+        self._rest = Prefetcher(lambda: (move_to_cpu(left.pop()),) if left else None, len(left) + 1)
+
+    def __iter__(self) -> "PrefetchMicroBatchIterator":
+        return self
+
+    def __next__(self) -> Any:
+        if self._first:
+            return self._first.pop()
+        if (found := self._rest()) is None:
+            raise StopIteration
+        return found[0]
+
+    def close(self) -> None:
+        self._first.clear()
+        self._rest.close()
+
+    def __enter__(self) -> "PrefetchMicroBatchIterator":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

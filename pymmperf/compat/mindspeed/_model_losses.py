@@ -1,0 +1,96 @@
+"""`TransformersModel`'s losses. They read only `args`, so `install` can put them on the host's own class."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pymmperf.comm.collectives import all_gather_equal
+from pymmperf.comm.groups import host_data_device
+from pymmperf.compat import _host
+from pymmperf.compat.mindspeed.chunkloss import calculate_chunk_size, workspace_for
+from pymmperf.compat.mindspeed.communications import cp_sharding
+from pymmperf.loss.causal import causal_lm_loss
+from pymmperf.ops.checks import check_choice, check_tensor
+from pymmperf.sequence.documents import document_bounds, shift_labels
+
+_STEP_COUNT = "avg_per_step_token_num"
+LOSS_KEYWORDS = ("cu_seqlens", _STEP_COUNT)
+_MODES = {
+    "default": "micro_batch_mean",
+    "per_sample_loss": "sample_mean",
+    "per_token_loss": "token_sum",
+    "token_loss": "token_mean",
+    "square_loss": "sqrt_weighted",
+}
+
+
+def loss_mode() -> str:
+    """From `loss_cfg.loss_type`, or the `calculate_*` flags."""
+    chosen = [name for name in _MODES if _host.argument(f"calculate_{name}")]
+    if (loss_type := _host.argument("mm.model.loss_cfg.loss_type", "default")) != "default":
+        check_choice("loss_cfg.loss_type", loss_type, list(_MODES))
+        chosen = list(dict.fromkeys([*chosen, loss_type]))
+    if len(chosen) > 1:
+        raise ValueError(f"only one loss mode may be set, got {' and '.join(chosen)}")
+    return _MODES[chosen[0] if chosen else "default"]
+
+
+def _loss_function(
+    labels: Tensor, ignore_index: int, is_sharded: bool, keywords: Mapping[str, Any]
+) -> tuple[Callable[..., Tensor], Tensor]:
+    """(a function from logits, or hidden states and a weight, to this rank's share; which tokens have a next label)"""
+    check_tensor("labels", labels)
+    documents, mode, dp_group = keywords.get("cu_seqlens"), loss_mode(), _host.group("dp")
+    bounds = document_bounds(documents, labels.shape[-1], labels.shape[:-1].numel())
+    fixed: dict[str, Any] = {"mode": mode, "dp_group": dp_group, "cu_seqlens": documents, "ignore_index": ignore_index}
+    if mode == "token_sum" and (count := keywords.get(_STEP_COUNT)) is not None:
+        count = torch.as_tensor(count, dtype=torch.float32).to(host_data_device(dp_group))
+        fixed["denominator"] = all_gather_equal(count, dp_group).mean()
+    sharding = cp_sharding(labels.shape[-1], documents) if is_sharded else None
+
+    def share(x: Tensor, weight: Tensor | None = None, **options: Any) -> Tensor:
+        if sharding is not None and x.shape[:-1] == labels.shape and sharding.length not in sharding.sizes:
+            x = sharding.split(x, dim=-2)  # A stock model runs the whole sequence on every rank.
+        return causal_lm_loss(
+            x, weight, labels, sharding=sharding, reshard=False, gradient_scale=1, **fixed, **options
+        )[0]
+
+    return share, shift_labels(labels, bounds, ignore_index) != ignore_index
+
+
+class Losses:
+    """The keyword `cu_seqlens` makes each packed document a sample. `avg_per_step_token_num` divides the token sum."""
+
+    def compute_language_model_loss(
+        self, logits: Tensor, labels: Tensor, ignore_index: int = -100, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        """(loss, mask of the shifted labels), from whole logits [B, S, V] and unshifted labels."""
+        loss, mask = _loss_function(labels, ignore_index, False, kwargs)
+        return loss(logits), mask
+
+    def compute_language_model_loss_cp(
+        self, logits: Tensor, labels: Tensor, ignore_index: int = -100, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        """(this rank's share of the loss, labels in the whole sequence), from its shard of the logits."""
+        share, mask = _loss_function(labels, ignore_index, True, kwargs)
+        return share(logits), mask.sum()
+
+    def build_loss_ctx(
+        self, labels: Tensor, ignore_index: int = -100, chunk_size: int | None = 1024, **kwargs: Any
+    ) -> tuple[Callable[..., Tensor], Tensor]:
+        """(a function of `(hidden_states, head_weight, head_bias)`, mask); with no `chunk_size`, one of the logits.
+
+        The keyword `total_size` sets the chunk size from the batch size instead.
+        """
+        share, mask = _loss_function(labels, ignore_index, True, kwargs)
+        size = calculate_chunk_size(len(labels), kwargs["total_size"]) if kwargs.get("total_size") else chunk_size
+
+        def fused(
+            hidden_states: Tensor, head_weight: Tensor, head_bias: Tensor | None = None, **options: Any
+        ) -> Tensor:
+            workspace = workspace_for(hidden_states, head_weight, size or 1)
+            return share(hidden_states, head_weight, bias=head_bias, workspace_bytes=workspace, **options)
+
+        return fused if size else share, mask
