@@ -212,7 +212,7 @@ def test_two_images_in_one_sample_and_none_in_the_other(clue):
 def test_without_a_clue_every_sample_needs_one_image():
     batch = text([2, 1], pixel_values=torch.arange(2.0).view(2, 1, 1, 1))
     assert [each["pixel_values"].item() for each in balance_samples([batch], micro_batch_size=1)] == [0, 1]
-    with pytest.raises(ValueError, match=r"2 samples have 3 image items.* token_ids=\{'image'.* 'text_img_num'"):
+    with pytest.raises(ValueError, match=r"2 samples have 3 image items.* image token's id.* 'text_img_num'"):
         next(balance_samples([text([2, 1], pixel_values=torch.ones(3, 1))]))
 
 

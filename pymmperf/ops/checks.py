@@ -94,6 +94,8 @@ def as_int_array(name: str, values: Any, dims: int = 1) -> IntArray:
             raise TypeError(f"{name} must hold integers, got {values.dtype}")
         array = (values if values.numel() > 0 else values.long()).numpy(force=True)
     else:
+        if isinstance(values, (list, tuple)) and values and isinstance(values[0], Tensor):
+            values = [value.tolist() if isinstance(value, Tensor) else value for value in values]  # From any device.
         try:
             array = np.asarray(values)
         except (ValueError, TypeError, RuntimeError) as error:

@@ -19,6 +19,7 @@ from tests.ranks import on_ranks
 from tests.test_balance_samples import from_all_ranks, text
 from tests.toy_samples import IMAGE, PAD, VIDEO, assert_same, collate
 
+CONFIG = {"image_encoder": {"tp": 2, "cp": 1, "pp": 1}, "img_context_token_id": 50}
 GLOBAL, MICRO, OURS = balance.SORTING_ALGO_FUNC
 
 
@@ -56,7 +57,7 @@ def test_capacities_have_a_default_and_clear_errors(backend):
 
 def global_balancer(batches, algorithm=GLOBAL, stages=None, **options):
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "model.json")).write_text(json.dumps({"image_encoder": {"tp": 1, "cp": 1, "pp": 1}}))
+        (path := Path(folder, "model.json")).write_text(json.dumps(CONFIG))
         return balance.GBSImageDataBalance(stages, path, algorithm, 2, batches, **options)
 
 
@@ -130,7 +131,12 @@ def test_text_only_ranks_work_and_other_faults_raise_on_all():
     rank, good = dist.get_rank(), with_one_image_each([5, 9])
     only_text = {key: good[key] for key in balance.TXT_ELEM_LIST}
     counted = {**good, "text_img_num": torch.tensor([2, 0])}
-    for batches, images in (([counted, only_text], [0, 2]), ([only_text, only_text], [0, 0])):
+    by_token = {**good, "input_ids": torch.tensor([[50, 1, 50, 1, 1, 1], [1] * 6])}
+    for batches, images in (
+        ([counted, only_text], [0, 2]),
+        ([by_token, only_text], [0, 2]),
+        ([only_text, only_text], [0, 0]),
+    ):
         (batch,) = one_step(global_balancer(iter([batches[rank]])), 2, 1)
         assert sorted(from_all_ranks(len(batch.get("image_grid_thw", ())))) == images
     three = {**good, **{key: value for key, value in with_one_image_each([1, 2, 3]).items() if key not in only_text}}
@@ -139,6 +145,8 @@ def test_text_only_ranks_work_and_other_faults_raise_on_all():
             one_step(global_balancer(iter([bad if rank else good])), 2, 1)
     with configured(args={"encoder_dp_balance": True}), pytest.raises(ValueError, match="encoder_dp_balance"):
         global_balancer(iter([]))
+    with configured(args={"hetero_parallel": True}), pytest.warns(UserWarning, match="one data-parallel replica"):
+        assert global_balancer(iter([])).image_encoder_dp == 1
 
 
 @on_ranks(2)
@@ -228,6 +236,11 @@ def test_each_call_has_its_own_plan():
         assert torch.equal(balancer.reverse_img_balance_data(moved[index], None)[0], batches[index]["pixel_values"])
     with pytest.raises(ValueError, match=r"features have \[5, 6\] rows"):
         balancer.reverse_img_balance_data(moved[0][1:], None)
+    balancer.get_image_balance_data(batches[0])  # Never reversed.
+    for _ in range(2):
+        pixels, _ = balancer.get_image_balance_data(batches[1])
+        with pytest.warns(UserWarning, match="several unreversed calls"):
+            assert torch.equal(balancer.reverse_img_balance_data(pixels, None)[0], batches[1]["pixel_values"])
 
 
 def test_the_iterator_passes_on_errors_and_stops_at_once():

@@ -1,5 +1,6 @@
 """The hetero-parallel hooks and their helpers, against one process."""
 
+import runpy
 import sys
 from contextlib import contextmanager
 from types import ModuleType, SimpleNamespace
@@ -104,7 +105,10 @@ def test_the_bare_hooks_cut_runs_switch_states_and_take_a_third_input():
         pooled = torch.cat([images(each, 5)[1] for each in range(2)])
         for extra in ((), (torch.tensor([2, 3]),)):
             pixels, grids = hetero.image_encoder_forward_pre_hook(None, (*images(replica, 5), *extra))
-            assert torch.equal(grids, pooled.split(3)[dist.get_rank()]) and _host.group("dp").size() == 4
+            assert (
+                torch.equal(grids, pooled.split([3, 2, 3, 2] if extra else 3)[dist.get_rank()])
+                and _host.group("dp").size() == 4
+            )
             assert torch.equal(hetero.image_encoder_forward_hook(None, None, pixels), images(replica, 5)[0])
             assert _host.group("dp").size() == 2
         features, _ = hetero.audio_encoder_forward_pre_hook(None, clips(replica, 4))
@@ -140,9 +144,43 @@ def test_an_encoder_on_the_first_pipeline_stage_only():
         hetero.apply_hetero_parallel_hooks(hooked := model() if dist.get_rank() < 2 else None)
         if hooked is not None:
             assert_like_one_process(hooked, dist.get_rank(), (3, 1))
-        hetero.initial_modules_mpu("text_decoder", {"image_encoder": sizes()})
-        with pytest.raises(ValueError, match="on the same pipeline stages, but they have pp 1 and 2"):
-            hetero.apply_hetero_parallel_hooks(None)
+
+
+@on_ranks(4)
+def test_an_encoder_that_all_stages_of_the_decoder_call():
+    mesh, stock = grid(2), model()["image_encoder"]
+    with configured(pp_group=mesh["outer"], dp_group=mesh["inner"]):
+        hetero.initial_modules_mpu("text_decoder", {"image_encoder": sizes(), "audio_encoder": sizes(pp=4)})
+        hetero.apply_hetero_parallel_hooks(hooked := model())
+        features = hooked["image_encoder"](*images(dist.get_rank() % 2, 3))
+        (features.sum() * (dist.get_rank() < 2)).backward()
+        with pytest.raises(ValueError, match="same pipeline stages as text_decoder, but they have pp 4 and 2"):
+            hetero.audio_encoder_forward_pre_hook(None, clips(0, 1))
+    expected = [stock(*images(replica, 3)) for replica in range(2)]
+    (torch.cat(expected).sum() / 2).backward()
+    dist.all_reduce(gradient := hooked["image_encoder"].weight.grad / 4)
+    torch.testing.assert_close((features, gradient), (expected[dist.get_rank() % 2], stock.weight.grad))
+
+
+@on_ranks(2)
+def test_output_rows_are_divided_by_a_rule_that_fits_every_rank():
+    patches = torch.tensor([[4], [12, 4, 4]][dist.get_rank()])
+    arguments = patches.repeat_interleave(patches)[:, None].float(), torch.stack([patches * 0 + 1] * 2 + [patches], 1)
+    with states(decoder_tp=1):
+        _, grids = hetero.image_encoder_forward_pre_hook(None, arguments)
+        two_each = hetero.image_encoder_forward_hook(None, None, grids[:, 2].repeat_interleave(2))
+        assert torch.equal(two_each, patches.repeat_interleave(2))
+        pixels, _ = hetero.image_encoder_forward_pre_hook(None, arguments)
+        with pytest.raises(ValueError, match=r"has \[15, 7\] rows .* no known rule"):
+            hetero.image_encoder_forward_hook(None, None, pixels[1:])
+
+
+def test_importing_the_module_wraps_the_hosts_initialisation(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mindspeed_mm.training", training := SimpleNamespace(initialize_megatron=len))
+    for is_set in (False, True):
+        with configured(args={"hetero_parallel": is_set}):
+            runpy.run_path(hetero.__file__)
+        assert hasattr(training.initialize_megatron, "__wrapped__") == is_set
 
 
 @on_ranks(4)

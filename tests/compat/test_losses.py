@@ -37,6 +37,7 @@ def assert_recorded(found, expected):
     torch.testing.assert_close(found, torch.tensor(expected), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:per_token_loss was given no")
 @pytest.mark.parametrize("mode", MODES)
 def test_the_recorded_losses_and_gradients_plain_and_chunked(backend, mode):
     logits, hidden, weight, single = leaf("logits"), leaf("hidden"), leaf("weight"), RECORDED["single"][mode]
@@ -126,6 +127,16 @@ def test_an_unlabelled_sample_still_counts_and_two_modes_are_refused():
         pytest.raises(ValueError, match="only one loss mode"),
     ):
         LOSSES.compute_language_model_loss(leaf("logits"), LABELS)
+
+
+def test_a_hosts_loss_type_overrules_the_flags():
+    arguments, model = (leaf("logits"), LABELS), Losses()
+    with in_mode("per_token"):
+        model.loss_type = "default"
+        assert_recorded(model.compute_language_model_loss(*arguments)[0], RECORDED["single"]["default"]["loss"])
+        model.loss_type = "per_token_loss"
+        with pytest.warns(RuntimeWarning, match="no avg_per_step_token_num"):
+            model.compute_language_model_loss(*arguments)
 
 
 def users_own(*args, **kwargs):

@@ -100,7 +100,7 @@ def test_packed_zigzag_pads_each_document_and_does_not_scale():
         mock.patch.dict(sys.modules, host),
         configured(cp_group=dist.group.WORLD, args={"context_parallel_algo": "megatron_cp_algo"}),
     ):
-        assert communications.split_forward_gather_backward_with_cp(x, 0, -1).tolist() == expected
+        assert communications.split_forward_gather_backward_with_cp(torch.arange(10), 0, -1).tolist() == expected
         whole = utils.gather_forward_split_backward_with_megatron_cp(shard, None)
     assert torch.equal(whole, x) and torch.equal(torch.autograd.grad(whole.sum(), shard)[0], (shard >= 0).float())
 
@@ -141,6 +141,8 @@ def test_contiguous_split_and_gather_scale_as_they_are_told():
         assert tuple(each[0] for each in torch.autograd.grad(whole.sum(), (x, shard))) == expected
     assert split(torch.tensor([2, 5, 9, 10]), None, 0, shift=True).tolist() == [[2, 5], [4, 5]][rank]
     assert utils._gather(torch.tensor([[rank]]), None).tolist() == [[0, 1]]
+    on_a_device = [torch.tensor(n).as_subclass(type("Remote", (torch.Tensor,), {"__array__": None})) for n in (3, 2)]
+    assert len(split(x, None, 0, split_sizes=on_a_device)) == 3 - rank
     with pytest.raises(AssertionError, match="pass split_sizes"):
         split(x, None, 0)
     with pytest.raises(ValueError, match="grad_scale must be 'up', 'down' or None, got 'dwon'"):

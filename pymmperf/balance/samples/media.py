@@ -82,7 +82,7 @@ def items_per_sample(
         field = f", or add the field {media.counts!r}" if media.counts else ""
         raise ValueError(
             f"{samples} samples have {items} {name} items, and nothing says which are whose; "
-            f"pass token_ids={{{name!r}: ...}}{field}"
+            f"give the {name} token's id{field}"
         )
     return np.full(samples, items // samples)
 

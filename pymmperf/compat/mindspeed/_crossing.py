@@ -1,5 +1,6 @@
 """An encoder's call in another layout, split into the two halves that a pre-hook and a hook can run."""
 
+import dataclasses
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from pymmperf.balance.encoder.placement import Placement
 from pymmperf.balance.encoder.runner import Runner
 from pymmperf.balance.encoder.spec import EncoderSpec
 from pymmperf.balance.rows import Rows, lengths_of
+from pymmperf.comm.delivery import Trip
 from pymmperf.comm.groups import resolve_group, separate_group
 from pymmperf.comm.sizes import SizeExchange
 from pymmperf.compat import _host
@@ -23,7 +25,7 @@ from pymmperf.compat.mindspeed._states import change_parallel_state, stored_stat
 from pymmperf.layouts.config import DECODER
 from pymmperf.layouts.layout import DIMS, own_group_among
 from pymmperf.ops.checks import IntArray
-from pymmperf.ops.rank_table.balance import turns_of
+from pymmperf.ops.rank_table.balance import sum_by_rank, turns_of
 
 
 def _frames(arguments: dict[Any, Any]) -> Any:
@@ -40,21 +42,23 @@ _SPECS = {
 class _Runs(Placement):
     """MindSpeed-MM's cut: the pooled items in runs of ceil(items / replicas)."""
 
+    by_owner = False
+    """Cut each owner's items separately. That is the same for equal counts, and no replica then mixes owners."""
+    stages = 1
+    """Of the decoder, if they all call the encoder. They are listed among its cp ranks, but their gradients add up."""
+
     def unbalanced(self, owners: IntArray) -> IntArray:
+        each, left_over = divmod(self.encoder_count, len(self.owners))
+        if self.by_owner and not left_over:
+            return owners * each + turns_of(owners) // -(-np.bincount(owners)[owners] // each)
         return np.arange(len(owners)) // max(1, -(-len(owners) // self.encoder_count))
 
     def balanced(self, start: IntArray, costs: FloatArray, sizes: IntArray, tolerance: float) -> IntArray:
         return start
 
-
-class _RunsByOwner(_Runs):
-    """The same for equal counts, but no replica mixes owners. Its output then needs no dividing."""
-
-    def unbalanced(self, owners: IntArray) -> IntArray:
-        each, left_over = divmod(self.encoder_count, len(self.owners))
-        if left_over:
-            return super().unbalanced(owners)
-        return owners * each + turns_of(owners) // -(-np.bincount(owners)[owners] // each)
+    def homeward(self, owners: IntArray, encoders: IntArray) -> Trip:
+        trip = super().homeward(owners, encoders)
+        return dataclasses.replace(trip, gradient_scale=trip.gradient_scale * self.stages)
 
 
 class _HookCall(Call):
@@ -67,11 +71,9 @@ class Crossing(Runner):
 
     call_type = _HookCall
 
-    def __init__(self, name: str) -> None:
-        """Every rank makes it."""
-        placement = (_Runs if name == "image_encoder" else _RunsByOwner)(*_arrange(name))
+    def __init__(self, name: str, placement: _Runs) -> None:
         super().__init__(name, _SPECS[name], placement, context=partial(using_state, name))
-        self._module_name, self.groups = name, _groups_of(name)
+        self._module_name, self._runs = name, placement
         self._open: list[tuple[Any, ...] | None] = []
 
     def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
@@ -79,8 +81,9 @@ class Crossing(Runner):
         change_parallel_state(DECODER)
         module = module if isinstance(module, nn.Module) else nn.Sequential()
         parameters = Parameters.of(module, ())
-        # The images' owners are known here without the count of them in each sample.
-        if len(args) == 3 and list(parameters.positional[2:3]) in ([], ["text_img_num"]):
+        has_counts = len(args) == 3 and list(parameters.positional[2:3]) in ([], ["text_img_num"])
+        self._runs.by_owner = has_counts or self._module_name == "audio_encoder"
+        if has_counts:  # They keep owners apart in the original. Here the owners are known without them.
             args = (*args[:2], None)[: 2 + len(parameters.positional[2:3])]
         arguments, call, _, scope = self._begin(module, parameters, args, kwargs)
         self._open[-1] = call, scope
@@ -100,52 +103,44 @@ class Crossing(Runner):
         def describe() -> tuple[Any, Any]:
             leaves[:] = find_leaves(self.spec, output)
             forms = [(str(Rows().form(label_of(path), x, None)), x.requires_grad) for path, _, x in leaves]
-            return forms, [_divide_rows(module, call, leaf) for leaf in leaves]
+            return forms, [len(leaf.tensor) for leaf in leaves]
 
         gathered = self.placement.exchange.gather_with_form(describe)
         gathered.agreed(list, f"the output of {self._module_name}, with its requires_grad,")
-        rows = np.zeros((len(leaves), len(call.encoders)), dtype=np.int64)
-        by_replica = [gathered.values[rank].reshape(len(leaves), -1) for rank in self.placement.speakers]
-        rows[:, np.argsort(call.encoders, kind="stable")] = np.concatenate(by_replica, axis=1)
+        totals = np.stack([gathered.values[rank] for rank in self.placement.speakers], axis=1)
+        rows = np.stack([_divide_rows(module, call, *each) for each in zip(leaves, totals, strict=True)])
         features, returned = call.return_features(leaves, [scope.anchor], rows)
         scope.open_after(returned)
         self._remember(call)
         return with_tensors(output, leaves, features)
 
 
-def _divide_rows(module: Any, call: Call, leaf: Leaf) -> IntArray:
-    """The output rows of each item that this rank has encoded. Only each owner's total matters."""
-    lengths, owners, total = (
-        lengths_of(call.items.sizes[call.encoded]),
-        call.items.owners[call.encoded],
-        len(leaf.tensor),
-    )
-    if len(set(owners.tolist())) <= 1:
-        return total * (np.arange(len(owners)) == 0)
-    guesses = []
+def _divide_rows(module: Any, call: Call, leaf: Leaf, totals: IntArray) -> IntArray:
+    """Each item's output rows, from each replica's total. Only the sums by replica and owner matter."""
+    lengths, encoders, owners = lengths_of(call.items.sizes), call.encoders, call.items.owners
+    totals = totals * (np.bincount(encoders, minlength=len(totals)) > 0)  # Less the blanks.
+    if not ((np.diff(encoders) == 0) & (np.diff(owners) != 0)).any():
+        return totals[encoders] * (turns_of(encoders) == 0)
+    rules = [lengths * totals.sum() // max(1, lengths.sum()), np.full_like(lengths, totals.sum() // len(lengths))]
     for part in module.modules() if isinstance(module, nn.Module) else ():
         if (output_lengths := getattr(part, "_get_feat_extract_output_lengths", None)) is not None:
             found = output_lengths(torch.from_numpy(lengths))
-            guesses.append(np.asarray(found[-1] if isinstance(found, tuple) else found))
-    if total == len(lengths):
-        guesses.append(np.ones_like(lengths))
-    if total and not (lengths * total % lengths.sum()).any():
-        guesses.append(lengths * total // lengths.sum())
-    guesses.append(np.full_like(lengths, total // len(lengths)))
-    if (rows := next((guess for guess in guesses if guess.sum() == total), None)) is None:
-        raise ValueError(
-            f"{label_of(leaf.path)} has {total} rows for items of lengths {lengths.tolist()}, which belong to several "
-            "decoder replicas, and no known rule divides them; use pymmperf.ModuleLayouts with an EncoderSpec"
-        )
-    return rows
+            rules.insert(0, np.asarray(found[-1] if isinstance(found, tuple) else found))
+    for rows in rules:
+        if np.array_equal(sum_by_rank(rows, encoders, len(totals)), totals):
+            return rows
+    raise ValueError(
+        f"{label_of(leaf.path)} has {totals.tolist()} rows on the encoder's replicas, some of which serve several "
+        "decoder replicas, and no known rule divides them; use pymmperf.ModuleLayouts with an EncoderSpec"
+    )
 
 
 def _groups_of(name: str) -> list[dist.ProcessGroup]:
     return [_host.group(dim, stored_state(module)) for module in (DECODER, name) for dim in DIMS]
 
 
-def _arrange(name: str) -> tuple[IntArray, IntArray, dist.ProcessGroup]:
-    """The decoder's and the encoder's ranks as [pp, dp, cp, tp], and their group."""
+def _place(name: str) -> _Runs | str:
+    """The placement, or why there is none. Every rank calls this."""
     exchange = SizeExchange(resolve_group(None))
     places = np.stack(exchange.gather(lambda: [group.rank() for group in _groups_of(name)])).reshape(-1, 2, len(DIMS))
     grids = []
@@ -156,24 +151,37 @@ def _arrange(name: str) -> tuple[IntArray, IntArray, dist.ProcessGroup]:
             sizes = dict(zip(DIMS, grid.shape, strict=True))
             raise ValueError(f"the groups of {module}, of sizes {sizes}, do not make up {len(places)} ranks")
         grids.append(grid)
-    if len(grids[0]) == len(grids[1]) == 1:
-        return grids[0], grids[1], separate_group(None)
+    decoder, encoder = grids
+    if len(encoder) == 1:
+        placement = _Runs(
+            decoder.swapaxes(0, 1).reshape(1, decoder.shape[1], -1, decoder.shape[3]), encoder, separate_group(None)
+        )
+        placement.stages = len(decoder)
+        return placement
     if (places[:, 0, 0] != places[:, 1, 0]).any():
-        raise ValueError(
-            f"the hooks need {name} and {DECODER} on the same pipeline stages, but they have pp {len(grids[1])} and "
-            f"{len(grids[0])}; pymmperf.ModuleLayouts allows any"
+        return (
+            f"the hooks need {name} with pp 1 or on the same pipeline stages as {DECODER}, but they have pp "
+            f"{len(encoder)} and {len(decoder)}; pymmperf.ModuleLayouts allows any"
         )
     # Only some stages call the encoder, so each stage is a job of its own.
-    stages, stage = np.sort(grids[0].reshape(len(grids[0]), -1)), places[dist.get_rank(), 0, 0]
+    stages, stage = np.sort(decoder.reshape(len(decoder), -1)), places[dist.get_rank(), 0, 0]
     decoder, encoder = (np.searchsorted(stages[stage], grid[stage : stage + 1]) for grid in grids)
-    return decoder, encoder, own_group_among(stages)
+    return _Runs(decoder, encoder, own_group_among(stages))
 
 
-_crossings: dict[str, Crossing] = {}
+_crossings: dict[str, tuple[list[dist.ProcessGroup], Crossing | str]] = {}
+
+
+def prepare(name: str) -> Crossing | str:
+    """Made anew, by all ranks, whenever the stored states have other groups."""
+    if name not in _crossings or _crossings[name][0] != _groups_of(name):
+        placement = _place(name)
+        _crossings[name] = _groups_of(name), placement if isinstance(placement, str) else Crossing(name, placement)
+    return _crossings[name][1]
 
 
 def crossing_of(name: str) -> Crossing:
-    """Made anew, by all ranks, whenever the stored states have other groups."""
-    if name not in _crossings or _crossings[name].groups != _groups_of(name):
-        _crossings[name] = Crossing(name)
-    return _crossings[name]
+    """Raises only now, since a state may have been stored for an encoder that the model lacks."""
+    if isinstance(crossing := prepare(name), str):
+        raise ValueError(crossing)
+    return crossing

@@ -51,8 +51,8 @@ class GBSImageDataBalance(ImageDataBalance):
     ) -> None:
         """Pad ids default to those of the loader's collator, or else to the batches' own padding.
 
-        Whose the images are is read from `text_img_num`, the token ids or `mm_token_type_ids`. With none of these,
-        every sample needs exactly one.
+        Whose the images are is read from `text_img_num`, the token ids (default: the config's `img_context_token_id`)
+        or `mm_token_type_ids`. With none of these, every sample needs exactly one.
         """
         super().__init__(sorting_algo_name)
         if _host.argument("encoder_dp_balance"):
@@ -77,6 +77,7 @@ class GBSImageDataBalance(ImageDataBalance):
         }
         self.txt_padding_dict = {name: value for name, value in padding.items() if value is not None}
         self._token_ids = {"image": image_token_id, "video": video_token_id}
+        self._configs_token_id = _host.option(config, "img_context_token_id")
         self._has_warned = False
 
     def build_balanced_train_data_iterator(
@@ -164,7 +165,10 @@ class GBSImageDataBalance(ImageDataBalance):
         if is_video:
             renamed = {old: new for new, old in VIDEO_KEYS.items()}
             batch = {renamed.get(key, key): value for key, value in batch.items() if key not in VIDEO_KEYS}
-        return Batch(batch, self._options(micro_batch_size, is_video))
+        options, guess = self._options(micro_batch_size, is_video), self._configs_token_id
+        if "image" not in options.token_ids and guess is not None and (batch["input_ids"] == guess).any():
+            options = dataclasses.replace(options, token_ids={**options.token_ids, "image": guess})
+        return Batch(batch, options)
 
     def _options(self, micro_batch_size: int, is_video: bool) -> Options:
         """`is_video`: the batch's videos have taken the image keys."""

@@ -1,5 +1,7 @@
 """The balancer that moves images inside a forward pass."""
 
+import warnings
+import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -29,6 +31,11 @@ class _OpenPlan:
     route: Route
     feature_rows: IntArray
     rows_by_rank: IntArray
+    results: list[weakref.ref[Tensor]]
+
+    def is_in_use(self) -> bool:
+        """A caller that has let go of the images and their grid has probably given up on that call."""
+        return any(result() is not None for result in self.results)
 
 
 class MBSImageDataBalance(ImageDataBalance):
@@ -77,7 +84,7 @@ class MBSImageDataBalance(ImageDataBalance):
             if len(grid) == 0:
                 pixels = torch.cat([pixels, blank_like(pixels, 0, self._merge**2)])
                 grid = grid.new_tensor([[1, self._merge, self._merge]])
-        self._latest = [_OpenPlan(route, feature_rows, rows_by_rank)]
+        self._latest = [_OpenPlan(route, feature_rows, rows_by_rank, [weakref.ref(pixels), weakref.ref(grid)])]
         self._open += self._latest
         self.state_buffer[data_type] = {PLACES: torch.from_numpy(places[route.received])}
         return pixels, grid
@@ -85,8 +92,9 @@ class MBSImageDataBalance(ImageDataBalance):
     def reverse_img_balance_data(
         self, hidden_state: Tensor, deepstack_feature_lists: Sequence[Tensor] | None, require_grad: bool | None = None
     ) -> tuple[Tensor, list[Tensor]]:
-        """Return features to their owners, by the oldest unreversed plan that fits every rank's number of rows.
+        """Return features to their owners, by the unreversed plan that fits every rank's number of rows.
 
+        If several fit, it warns and takes the oldest whose images are still held.
         The results need a gradient if the inputs do, unless `require_grad` is False.
         """
 
@@ -95,19 +103,21 @@ class MBSImageDataBalance(ImageDataBalance):
             given, rows = {"hidden_state": hidden_state, **given}, 0 if hidden_state is None else len(hidden_state)
             for name, x in ((name, x) for name, x in given.items() if x is not None):
                 Rows().form(name, x, rows)
-            return {name: x.detach() if require_grad is False and x is not None else x for name, x in given.items()}, [
-                rows
-            ]
+            if require_grad is False:
+                given = {name: x.detach() for name, x in given.items() if x is not None}
+            return given, [rows, *(plan.is_in_use() for plan in self._open)]
 
         tensors, by_rank = agree_on_tensors(self._group(), describe)
-        rows, plans = np.concatenate(by_rank), [*self._open, *self._latest]
-        if (plan := next((plan for plan in plans if np.array_equal(plan.rows_by_rank, rows)), None)) is None:
-            expected = plans[-1].rows_by_rank.tolist() if plans else "no call has been made"
-            raise ValueError(
-                f"the ranks' features have {rows.tolist()} rows, but get_image_balance_data expects: {expected}"
-            )
-        if plan in self._open:
-            self._open.remove(plan)
+        rows, *in_use = np.stack(by_rank).T
+        by_use = sorted(zip(self._open, in_use, strict=True), key=lambda pair: not pair[1].all())
+        fitting = [plan for plan, _ in by_use if np.array_equal(plan.rows_by_rank, rows)]
+        if len(fitting) > 1:
+            warnings.warn("several unreversed calls fit these features; reverse each call, in order", stacklevel=2)
+        if fitting:
+            self._open.remove(plan := fitting[0])
+        elif not self._latest or not np.array_equal((plan := self._latest[0]).rows_by_rank, rows):
+            expected = f"{self._latest[0].rows_by_rank.tolist()} are expected" if self._latest else "nothing was moved"
+            raise ValueError(f"the ranks' features have {rows.tolist()} rows, but {expected}")
         features = [x if len(plan.route.received) else x[:0] for x in tensors.values()]
         hidden, *deepstack = plan.route.send_back_all(features, [plan.feature_rows] * len(features))
         return hidden, deepstack

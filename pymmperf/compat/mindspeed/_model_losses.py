@@ -1,5 +1,6 @@
 """`TransformersModel`'s losses. They read only `args`, so `install` can put them on the host's own class."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -26,36 +27,45 @@ _MODES = {
 }
 
 
-def loss_mode() -> str:
-    """From `loss_cfg.loss_type`, or the `calculate_*` flags."""
-    chosen = [name for name in _MODES if _host.argument(f"calculate_{name}")]
-    if (loss_type := _host.argument("mm.model.loss_cfg.loss_type", "default")) != "default":
+def _loss_mode(model: Any, has_step_count: bool) -> str:
+    """From `loss_cfg.loss_type` or the `calculate_*` flags. A host's class that has a `loss_type` ignores the flags."""
+    own_type = getattr(model, "loss_type", None)
+    chosen = [name for name in _MODES if own_type is None and _host.argument(f"calculate_{name}")]
+    if (loss_type := own_type or _host.argument("mm.model.loss_cfg.loss_type")) is not None:
         check_choice("loss_cfg.loss_type", loss_type, list(_MODES))
         chosen = list(dict.fromkeys([*chosen, loss_type]))
+    if loss_type == "per_token_loss" and not has_step_count:
+        warnings.warn(
+            f"per_token_loss was given no {_STEP_COUNT}, so the loss is a plain sum", RuntimeWarning, stacklevel=4
+        )
     if len(chosen) > 1:
         raise ValueError(f"only one loss mode may be set, got {' and '.join(chosen)}")
     return _MODES[chosen[0] if chosen else "default"]
 
 
 def _loss_function(
-    labels: Tensor, ignore_index: int, is_sharded: bool, keywords: Mapping[str, Any]
+    model: Any, labels: Tensor, ignore_index: int, is_sharded: bool, keywords: Mapping[str, Any]
 ) -> tuple[Callable[..., Tensor], Tensor]:
     """(a function from logits, or hidden states and a weight, to this rank's share; which tokens have a next label)"""
     check_tensor("labels", labels)
-    documents, mode, dp_group = keywords.get("cu_seqlens"), loss_mode(), _host.group("dp")
+    documents, count, dp_group = keywords.get("cu_seqlens"), keywords.get(_STEP_COUNT), _host.group("dp")
+    mode = _loss_mode(model, count is not None)
     bounds = document_bounds(documents, labels.shape[-1], labels.shape[:-1].numel())
     fixed: dict[str, Any] = {"mode": mode, "dp_group": dp_group, "cu_seqlens": documents, "ignore_index": ignore_index}
-    if mode == "token_sum" and (count := keywords.get(_STEP_COUNT)) is not None:
+    if mode == "token_sum" and count is not None:
         count = torch.as_tensor(count, dtype=torch.float32).to(host_data_device(dp_group))
         fixed["denominator"] = all_gather_equal(count, dp_group).mean()
     sharding = cp_sharding(labels.shape[-1], documents) if is_sharded else None
+    kept = labels if sharding is None else labels[..., : sharding.length]
 
     def share(x: Tensor, weight: Tensor | None = None, **options: Any) -> Tensor:
-        if sharding is not None and x.shape[:-1] == labels.shape and sharding.length not in sharding.sizes:
-            x = sharding.split(x, dim=-2)  # A stock model runs the whole sequence on every rank.
-        return causal_lm_loss(
-            x, weight, labels, sharding=sharding, reshard=False, gradient_scale=1, **fixed, **options
-        )[0]
+        if sharding is not None and x.shape[:-1] == labels.shape and labels.shape[-1] not in sharding.sizes:
+            x = sharding.split(
+                x[..., : sharding.length, :], dim=-2
+            )  # A stock model runs the whole sequence on every rank.
+        return causal_lm_loss(x, weight, kept, sharding=sharding, reshard=False, gradient_scale=1, **fixed, **options)[
+            0
+        ]
 
     return share, shift_labels(labels, bounds, ignore_index) != ignore_index
 
@@ -67,14 +77,14 @@ class Losses:
         self, logits: Tensor, labels: Tensor, ignore_index: int = -100, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         """(loss, mask of the shifted labels), from whole logits [B, S, V] and unshifted labels."""
-        loss, mask = _loss_function(labels, ignore_index, False, kwargs)
+        loss, mask = _loss_function(self, labels, ignore_index, False, kwargs)
         return loss(logits), mask
 
     def compute_language_model_loss_cp(
         self, logits: Tensor, labels: Tensor, ignore_index: int = -100, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         """(this rank's share of the loss, labels in the whole sequence), from its shard of the logits."""
-        share, mask = _loss_function(labels, ignore_index, True, kwargs)
+        share, mask = _loss_function(self, labels, ignore_index, True, kwargs)
         return share(logits), mask.sum()
 
     def build_loss_ctx(
@@ -84,7 +94,7 @@ class Losses:
 
         The keyword `total_size` sets the chunk size from the batch size instead.
         """
-        share, mask = _loss_function(labels, ignore_index, True, kwargs)
+        share, mask = _loss_function(self, labels, ignore_index, True, kwargs)
         size = calculate_chunk_size(len(labels), kwargs["total_size"]) if kwargs.get("total_size") else chunk_size
 
         def fused(

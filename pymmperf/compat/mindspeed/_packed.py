@@ -35,6 +35,14 @@ def packed_sharding(actual_seq_len: Integers | None, group: Any, pad_multiple: i
     )
 
 
+def _without_tail(x: Tensor, dim: int, length: int) -> Tensor:
+    """What follows the last document is padding."""
+    check_tensor("the input", x)
+    if x.shape[wrap_dim(dim, x.dim())] < length:
+        raise ValueError(f"the input has {x.shape[dim]} rows along dim {dim}, but the documents have {length}")
+    return x.narrow(dim, 0, length)
+
+
 def split_forward_gather_backward_with_megatron_cp_tnd(
     input_: Tensor,
     process_group: Any,
@@ -44,7 +52,8 @@ def split_forward_gather_backward_with_megatron_cp_tnd(
     pad_val: float = 0,
 ) -> Tensor:
     """This rank's zigzag blocks of every padded document. The gradient is not scaled, and does not communicate."""
-    return packed_sharding(actual_seq_len, process_group, pad_multiple).split(input_, dim=dim, fill=pad_val)
+    sharding = packed_sharding(actual_seq_len, process_group, pad_multiple)
+    return sharding.split(_without_tail(input_, dim, sharding.length), dim=dim, fill=pad_val)
 
 
 def build_padded_lens_from_cu_seqlens(
@@ -94,10 +103,8 @@ def _lengths(raw_lens: Integers, padded_lens: Integers) -> tuple[IntArray, IntAr
 
 
 def pad_input(input: Tensor, raw_lens: Integers, padded_lens: Integers, dim: int = 0, pad_val: float = 0) -> Tensor:
-    check_tensor("input", input)
-    (raw, padded), dim = _lengths(raw_lens, padded_lens), wrap_dim(dim, input.dim())
-    if input.shape[dim] != raw.sum():
-        raise ValueError(f"input has {input.shape[dim]} rows along dim {dim}, but raw_lens add up to {raw.sum()}")
+    raw, padded = _lengths(raw_lens, padded_lens)
+    input, dim = _without_tail(input, dim, int(raw.sum())), wrap_dim(dim, input.dim())
     division = divide_sequence(np.append(0, raw.cumsum()), np.append(0, padded.cumsum()), 1, padded.sum(keepdims=True))
     return division.shard(input, 0, dim, as_fill(pad_val, input.dtype), 1.0, requested_backend())
 

@@ -159,6 +159,7 @@ def cp_sharding(length: int, cu_seqlens: Integers | None = None) -> SequenceShar
         return SequenceSharding(length, group)
     ulysses_size = _host.argument("ulysses_degree_in_cp") if algorithm == "hybrid_cp_algo" else None
     bounds = packed_bounds(hosts_sequence_ends() if cu_seqlens is None else cu_seqlens)
+    length = length if bounds is None else min(length, int(bounds[-1]))  # What follows the last document is padding.
     sharding = SequenceSharding(length, group, order=_ORDERS[algorithm], cu_seqlens=bounds, ulysses_size=ulysses_size)
     sharding._bounds = None  # They shape the cut. To MindSpeed-MM's losses a packed row is still one sample.
     return sharding
@@ -167,4 +168,5 @@ def cp_sharding(length: int, cu_seqlens: Integers | None = None) -> SequenceShar
 def split_forward_gather_backward_with_cp(input_: Tensor, dim: int, pad_val: float = 0) -> Tensor:
     """This rank's shard for Ulysses, ring or hybrid attention. Ring shards are padded with `pad_val` if need be."""
     is_packed = hosts_sequence_ends() is not None and _host.argument("context_parallel_algo") != "ulysses_cp_algo"
-    return cp_sharding(_length(input_, dim)).split(input_, dim=dim, fill=pad_val, gather_gradient=not is_packed)
+    sharding = cp_sharding(_length(input_, dim))
+    return sharding.split(input_.narrow(dim, 0, sharding.length), dim=dim, fill=pad_val, gather_gradient=not is_packed)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pymmperf._eager import run_eagerly
 from pymmperf.comm.ragged import join_ragged, ragged_all_gather, ragged_split
 from pymmperf.compat import _host
-from pymmperf.compat.mindspeed._crossing import crossing_of
+from pymmperf.compat.mindspeed._crossing import crossing_of, prepare
 from pymmperf.compat.mindspeed._states import (
     _HeteroParallelModules,
     _ParallelStatesDict,
@@ -47,7 +47,7 @@ def apply_hetero_parallel_hooks(model: Any) -> None:
     """Hook `model.image_encoder` and `model.audio_encoder`, where they exist. Every rank calls this."""
     for name in _ENCODERS:
         if name in _ParallelStatesDict and DECODER in _ParallelStatesDict:
-            crossing_of(name)  # Now, since ranks without the encoder have a part in making its group.
+            prepare(name)  # Now, since ranks without the encoder have a part in making its group.
         encoder = getattr(model, name, None)
         if isinstance(encoder, nn.Module) and not any(map(_is_ours, encoder._forward_pre_hooks.values())):
             encoder.register_forward_pre_hook(partial(_enter, name), with_kwargs=True)
@@ -129,7 +129,7 @@ def split_tensor_dp_group(
         return None
     check_tensor("tensor", tensor)
     group = _host.group("dp", parallel_state)
-    if chunk_seq_lens is not None:
+    if chunk_seq_lens is not None and len(chunk_seq_lens):
         return ragged_split(tensor, chunk_seq_lens, group=group, dim=split_dim)
     rows, ranks = tensor.shape[wrap_dim(split_dim, tensor.dim())], group.size()
     lengths = np.diff(np.minimum(np.arange(ranks + 1) * -(-rows // ranks), rows))
