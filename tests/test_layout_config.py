@@ -79,6 +79,7 @@ def test_sizes_that_no_module_takes_are_reported():
         ("a.yaml", "image_encoder:\n  tp: 4\n  tp: 2", "gives tp twice, as 4 and as 2"),
         ("a.json", '{"image_encoder": {"tp": 4, "tp": 2}}', "gives tp twice"),
         ("a.yaml", "lr: 1", "names no module"),
+        ("a.json", '{"image_encoder": {"tp": NaN}}', "got nan"),
         ("a.yaml", "m: {image_encoder: {tp: two}}", "a.yaml: m.image_encoder.tp must be a positive whole number"),
         ("a.yaml", "image_encoder: {tp: yes}", "got True"),
         ("a.yaml", "image_encoder: {tp: 1, vit: {tp: 2}}", "tp 1 at image_encoder, but 2 at image_encoder.vit"),

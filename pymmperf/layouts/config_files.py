@@ -16,7 +16,7 @@ def load_config(path: Path, matters: Callable[[Any], bool]) -> Any:
     def as_dict(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
         found: dict[Any, Any] = {}
         for key, value in pairs:
-            if matters(key) and found.get(key, value) != value:
+            if key in found and matters(key) and found[key] != value:
                 raise ValueError(f"{path}: one mapping gives {key} twice, as {found[key]} and as {value}")
             found[key] = value
         return found

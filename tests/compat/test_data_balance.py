@@ -120,6 +120,7 @@ def test_any_images_beside_video_with_left_padding_and_extra_fields():
                     torch.cat([batch[key] for batch in batches if key in batch] or [torch.empty(0)]),
                     whole.get(key, torch.empty(0)),
                 ), key
+            assert all(batch["number"].shape == (2, 1) for batch in batches)
             assert torch.equal(torch.cat([batch["position_ids"] for batch in batches], 1), whole["position_ids"])
             assert [name for batch in batches for name in batch["meta"]["name"]] == whole["meta"]["name"]
         with pytest.raises(StopIteration):
