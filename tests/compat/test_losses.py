@@ -1,7 +1,9 @@
 """The chunked loss and `TransformersModel`, against recorded values and plain torch."""
 
+import tempfile
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -185,7 +187,8 @@ def test_dynamic_chunk_sizes():
 
 
 def loaded(stock, folder, loss_cfg, hub=None, **args):
-    stock.save_pretrained(folder)
+    with mock.patch.object(dist, "get_rank", return_value=0):  # transformers saves on the first rank only.
+        stock.save_pretrained(folder)
     return configured(
         args={"mm": {"model": {"init_from_hf_path": folder, "loss_cfg": loss_cfg}}, **args}, model_hub=hub
     )
@@ -231,6 +234,24 @@ def test_stock_models_give_their_own_loss_and_gradients(tmp_path, recwarn, compu
     assert any("changes its head's logits" in str(w.message) for w in recwarn) == (
         compute_mode != "default" and not is_fused
     )
+
+
+@on_ranks(2)
+def test_a_stock_model_gives_each_context_parallel_rank_its_share():
+    stock, ids = text_model("llama"), torch.randint(101, (2, 7))
+    expected = stock(ids, labels=ids).loss
+    expected.backward()
+    for compute_mode in ("default", "chunk"):
+        with tempfile.TemporaryDirectory() as folder, loaded(stock, folder, {"compute_mode": compute_mode}):
+            model = TransformersModel(None)
+        with configured(cp_group=dist.group.WORLD, dp_group=grid(1)["inner"]):
+            result = model(ids, labels=ids)
+        result["loss"].backward()
+        found = [result["loss"].detach(), *gradients(model.model).values()]
+        for share in found:
+            dist.all_reduce(share)
+        torch.testing.assert_close(found, [expected, *gradients(stock).values()], rtol=1e-4, atol=1e-4)
+        assert result.get("token_nums") == (12 if compute_mode == "default" else None)
 
 
 @pytest.mark.parametrize("without_weights", [False, True])

@@ -131,9 +131,10 @@ class TransformersModel(Losses, nn.Module):
         softcap = getattr(self.transformer_config.get_text_config(), "final_logit_softcapping", None)
         if (reason := head_obstacle(head)) is None and self._keeps_logits is None:
             with Override(head, "forward", lambda hidden: hidden.new_full((1, 1, 2), _PROBE)), torch.no_grad():
-                found = self.model(**inputs).logits.flatten()[0].item()
+                found = self.model(**inputs).logits.flatten()[0]
+            rounding = torch.finfo(torch.bfloat16 if softcap else found.dtype).eps  # 8 itself is exact in any dtype.
             expected = _PROBE if softcap is None else softcap * math.tanh(_PROBE / softcap)
-            self._keeps_logits = math.isclose(found, expected, rel_tol=0.02)
+            self._keeps_logits = math.isclose(found.item(), expected, rel_tol=4 * rounding)
         if reason is not None or not self._keeps_logits:
             warn_unfused(reason or "the model changes its head's logits")
             return None
