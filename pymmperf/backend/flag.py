@@ -8,11 +8,12 @@ from types import ModuleType
 
 import torch
 
-from pymmperf.backend import loader
+from pymmperf.backend import accelerators, loader
+from pymmperf.backend.kernels import Kernels
 from pymmperf.backend.library import NativeUnavailableError
 
 _NAMES = ("auto", "native", "python")
-_NATIVE_DEVICE_TYPES = ("cpu",)
+_CPU = torch.device("cpu")
 
 # Checked on use rather than here, so that a misspelt variable does not break the import.
 _requested = os.environ.get("PYMMPERF_BACKEND", "").strip().lower() or "auto"
@@ -27,8 +28,9 @@ def check_name(name: str, argument: str) -> None:
 def set_backend(name: str) -> None:
     """Choose the back end for the whole process.
 
-    "native" raises where the C++ ops cannot run, "python" never compiles anything, and "auto" uses the C++ ops
-    where it can and otherwise warns once. A backward pass uses the back end of its forward pass.
+    "native" raises where the native ops cannot run, and "python" never compiles anything. "auto" uses the native
+    ops where it can, on an accelerator only once `pymmperf selftest` has passed, and otherwise warns once.
+    A backward pass uses the back end of its forward pass.
     """
     global _requested
     check_name(name, "the backend name")
@@ -50,10 +52,10 @@ def use_backend(name: str) -> Iterator[None]:
 def active_backend(device: str | torch.device = "cpu") -> str:
     """Whether ops on `device` run as "native" or "python" now. Builds the native library if that is needed."""
     try:
-        device_type = torch.device(device).type
+        device = torch.device(device)
     except RuntimeError as error:
         raise ValueError(f"device must name a torch device, got {device!r}") from error
-    return "python" if native_module(_requested, device_type) is None else "native"
+    return "python" if device_kernels(_requested, device) is None else "native"
 
 
 def requested_backend() -> str:
@@ -61,19 +63,40 @@ def requested_backend() -> str:
     return _requested
 
 
-def native_module(backend: str, device_type: str = "cpu") -> ModuleType | None:
-    """The loaded library if `backend` means native on this type of device, or None for the fallback."""
+def native_module(backend: str) -> ModuleType | None:
+    """The library of host planners if `backend` means native, or None for the fallback."""
     if backend == "python":
         return None
     check_name(backend, "PYMMPERF_BACKEND")
     try:
-        if device_type not in _NATIVE_DEVICE_TYPES:
-            raise NativeUnavailableError(f"There are no native kernels for {device_type} tensors.")
         return loader.load()
     except NativeUnavailableError as error:
-        if backend == "native":
-            raise
-        if str(error) not in _reported_causes:
-            _reported_causes.add(str(error))
-            warnings.warn(f"pymmperf is using its Python fallback. {error}", RuntimeWarning, stacklevel=2)
+        _fall_back(backend, error)
         return None
+
+
+def device_kernels(backend: str, device: torch.device, in_float64: bool = False) -> Kernels | None:
+    """The kernels if `backend` means native on `device`, or None for the fallback."""
+    if backend == "python":
+        return None
+    check_name(backend, "PYMMPERF_BACKEND")
+    try:
+        if device == _CPU:
+            return loader.dispatched_kernels(loader.load())
+        if device.type == "cpu":  # With an index.
+            return device_kernels(backend, _CPU)
+        kernels = accelerators.load(device, needs_selftest=backend == "auto")
+        if in_float64 and not kernels.has_float64:
+            raise NativeUnavailableError(f"The {device.type} kernels do not compute in fp64.")
+        return kernels
+    except NativeUnavailableError as error:
+        _fall_back(backend, error)
+        return None
+
+
+def _fall_back(backend: str, error: NativeUnavailableError) -> None:
+    if backend == "native":
+        raise error
+    if str(error) not in _reported_causes:
+        _reported_causes.add(str(error))
+        warnings.warn(f"pymmperf is using its Python fallback. {error}", RuntimeWarning, stacklevel=3)

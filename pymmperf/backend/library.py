@@ -21,13 +21,27 @@ class NativeUnavailableError(RuntimeError):
     """The native back end cannot be used; the message says why."""
 
 
-def cache_folder() -> Path:
-    """Where the library for this torch, Python and source tree is cached."""
+def cache_root() -> Path:
     root = os.environ.get("PYMMPERF_CACHE_DIR") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "pymmperf")
-    key = hashlib.sha256(json.dumps(recipe.required_stamp()).encode()).hexdigest()[:16]
     if os.path.expanduser(root).startswith("~"):  # No home, as in a container that runs under an arbitrary user.
         raise NativeUnavailableError("there is no home directory for the cache; set PYMMPERF_CACHE_DIR.")
-    return Path(os.path.expanduser(root)).absolute() / key
+    return Path(os.path.expanduser(root)).absolute()
+
+
+def private_cache_root() -> Path:
+    """`cache_root`, created if need be."""
+    root = cache_root()
+    root.mkdir(parents=True, exist_ok=True, mode=0o700)
+    return root
+
+
+def cache_key(facts: dict[str, str]) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def cache_folder() -> Path:
+    """Where the library for this torch, Python and source tree is cached."""
+    return cache_root() / cache_key(recipe.required_stamp())
 
 
 def compiler() -> str:
@@ -80,7 +94,7 @@ def find_or_build() -> Path:
         import fcntl
 
         folder = cache_folder()
-        folder.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        private_cache_root()
         with open(folder.with_suffix(".lock"), "w") as lock:
             # The kernel drops this lock with its holder, so a killed build blocks nobody.
             fcntl.flock(lock, fcntl.LOCK_EX)

@@ -2,9 +2,13 @@
 
 import importlib.util
 import threading
+from functools import cache
 from types import ModuleType
 
+import torch
+
 from pymmperf.backend import library, recipe
+from pymmperf.backend.kernels import Kernels
 from pymmperf.backend.library import NativeUnavailableError
 
 _lock = threading.Lock()
@@ -24,6 +28,13 @@ def load() -> ModuleType:
     if isinstance(_outcome, str):
         raise NativeUnavailableError(_outcome)
     return _outcome
+
+
+@cache
+def dispatched_kernels(module: ModuleType) -> Kernels:
+    """The operators of the loaded `module`, which reach whichever C++ kernel is registered for a tensor's device."""
+    operators = torch.ops.pymmperf_native
+    return Kernels(module.copy_segments, operators.softmax_statistics.default, operators.softmax_gradient_.default)
 
 
 def _try_import() -> ModuleType | str:

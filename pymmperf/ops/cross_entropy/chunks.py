@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pymmperf.backend.flag import native_module
+from pymmperf.backend.flag import device_kernels
 from pymmperf.ops.cross_entropy.head import Head, NoHead, accumulation_dtype
-from pymmperf.ops.cross_entropy.kernels import FallbackKernels, Kernels, NativeKernels
+from pymmperf.ops.cross_entropy.kernels import FallbackSoftmax, NativeSoftmax, Softmax
 from pymmperf.ops.cross_entropy.shards import VocabularyShard, combine_statistics, statistics_of_nothing
 from pymmperf.ops.cross_entropy.tokens import CountedTokens, counting_bytes, unravel
 from pymmperf.ops.cross_entropy.workspace import Workspace
@@ -128,10 +128,10 @@ def _counting_budget(settings: Settings) -> int:
 
 def _equipment(
     hidden: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Settings
-) -> tuple[Workspace, Head | NoHead, Kernels]:
-    is_native = native_module(settings.backend, hidden.device.type) is not None
-    workspace = Workspace(hidden.device, huge_pages=is_native and hidden.is_cpu)
-    kernels: Kernels = NativeKernels(settings.softcap) if is_native else FallbackKernels(settings.softcap, workspace)
+) -> tuple[Workspace, Head | NoHead, Softmax]:
+    native = device_kernels(settings.backend, hidden.device, settings.operand_dtype == torch.float64)
+    workspace = Workspace(hidden.device, huge_pages=native is not None and hidden.is_cpu)
+    kernels = NativeSoftmax(settings.softcap, native) if native else FallbackSoftmax(settings.softcap, workspace)
     if weight is None:
         return workspace, NoHead(hidden.dtype), kernels
     return workspace, Head(weight, bias, settings.operand_dtype, workspace, settings.workspace_bytes // 8), kernels

@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from pymmperf.backend.kernels import Kernels
 from pymmperf.ops.cross_entropy.head import accumulation_dtype
 from pymmperf.ops.cross_entropy.workspace import Workspace
 
@@ -13,7 +14,7 @@ from pymmperf.ops.cross_entropy.workspace import Workspace
 _LOG_SMALLEST_PROBABILITY = {torch.float32: -80 * math.log(2), torch.float64: -900 * math.log(2)}
 
 
-class Kernels(Protocol):
+class Softmax(Protocol):
     def scratch_bytes_per_logit(self, dtype: torch.dtype) -> int: ...
 
     def statistics(self, logits: Tensor, labels: Tensor) -> Tensor:
@@ -22,18 +23,18 @@ class Kernels(Protocol):
     def gradient_(self, logits: Tensor, labels: Tensor, factors: Tensor) -> None: ...
 
 
-class NativeKernels:
-    def __init__(self, softcap: float) -> None:
-        self._softcap = softcap
+class NativeSoftmax:
+    def __init__(self, softcap: float, kernels: Kernels) -> None:
+        self._softcap, self._kernels = softcap, kernels
 
     def scratch_bytes_per_logit(self, dtype: torch.dtype) -> int:
         return 0
 
     def statistics(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return torch.ops.pymmperf_native.softmax_statistics(logits, labels, self._softcap)
+        return self._kernels.softmax_statistics(logits, labels, self._softcap)
 
     def gradient_(self, logits: Tensor, labels: Tensor, factors: Tensor) -> None:
-        torch.ops.pymmperf_native.softmax_gradient_(logits, labels, factors, self._softcap)
+        self._kernels.softmax_gradient_(logits, labels, factors, self._softcap)
 
 
 def _label_columns(labels: Tensor, width: int) -> tuple[Tensor, Tensor]:
@@ -42,7 +43,7 @@ def _label_columns(labels: Tensor, width: int) -> tuple[Tensor, Tensor]:
     return columns[:, None], (columns == labels)[:, None]
 
 
-class FallbackKernels:
+class FallbackSoftmax:
     """Plain torch on any device. It works in place, and keeps the exponentials for the gradient."""
 
     def __init__(self, softcap: float, workspace: Workspace) -> None:

@@ -26,7 +26,10 @@ def label_error(position: list[int], label: int, vocabulary: int, ignore_index: 
 
 
 class CountedTokens:
-    """Those with a label and a weight other than 0, by flat index. The labels are read a block at a time."""
+    """Those with a label and a weight other than 0, by flat index. The labels are read a block at a time.
+
+    Only the constructor waits for the device, once for each block.
+    """
 
     def __init__(
         self,
@@ -39,15 +42,17 @@ class CountedTokens:
     ) -> None:
         self._labels, self._weights, self._ignore_index, self._dtype = labels, token_weights, ignore_index, dtype
         self._block = _block_size(budget_bytes)
-        self.count, self.total_weight = 0, labels.new_zeros((), dtype=dtype)
+        self.total_weight = labels.new_zeros((), dtype=dtype)
+        self._block_counts: list[int] = []
         for indices, block_labels, counts in self._blocks():
             outside = (block_labels != ignore_index) & ((block_labels < 0) | (block_labels >= vocabulary))
             faults, count = torch.stack([outside.sum(), counts.sum()]).tolist()
             if faults:
                 position = [int(i) for i in unravel(indices[outside][0], labels.shape)]
                 raise label_error(position, int(block_labels[outside][0]), vocabulary, ignore_index)
-            self.count += count
+            self._block_counts.append(count)
             self.total_weight += torch.where(counts, self.weights(indices), 0).sum()
+        self.count = sum(self._block_counts)
 
     def labels(self, indices: Tensor) -> Tensor:
         return self._labels.take(indices).long()
@@ -69,13 +74,23 @@ class CountedTokens:
     def chunks(self, size: int) -> Iterator[Tensor]:
         """The indices, `size` at a time; only the last chunk may be shorter."""
         waiting = self._labels.new_empty(0, dtype=torch.int64)
-        for indices, _, counts in self._blocks():
-            waiting = torch.cat([waiting, indices[counts]])
+        for (indices, _, counts), count in zip(self._blocks(), self._block_counts, strict=True):
+            waiting = torch.cat([waiting, _chosen(indices, counts, count)])
             while len(waiting) >= size:
                 yield waiting[:size]
                 waiting = waiting[size:]
         if len(waiting):
             yield waiting
+
+
+def _chosen(values: Tensor, mask: Tensor, count: int) -> Tensor:
+    """`values[mask]`, which on an accelerator would wait to learn the `count` that is known here."""
+    if count == len(values):
+        return values
+    if values.is_cpu:
+        return values[mask]
+    places = torch.where(mask, mask.cumsum(0), 0)  # All that is left out lands in place 0.
+    return values.new_empty(count + 1).scatter_(0, places, values)[1:]
 
 
 def unravel(indices: Tensor, shape: torch.Size) -> list[Tensor]:

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pymmperf.backend.flag import native_module
+from pymmperf.backend.flag import device_kernels, native_module
 from pymmperf.ops.checks import has_tangent
 from pymmperf.ops.segments import fallback
+
+_DOUBLES = (torch.float64, torch.complex128)
 
 
 def is_traced(x: Tensor) -> bool:
@@ -31,9 +33,9 @@ def _copy(
 
     `reverse` reads the table from target to source, adding where runs overlap: the gradient of the copy.
     """
-    kernels = native_module(backend, "cpu" if x.is_cpu else x.device.type) or fallback
+    kernels = device_kernels(backend, x.device, scale != 1 and x.dtype in _DOUBLES) or fallback
     if reverse:
-        if (reversed_table := kernels.reverse_table(table)) is None:
+        if (reversed_table := (native_module(backend) or fallback).reverse_table(table)) is None:
             return fallback.add_segments_back(x, table, dim, row_shape, scale)
         table = reversed_table
     return kernels.copy_segments(x, table, dim, span, row_shape, fill, scale)
