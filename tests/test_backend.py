@@ -87,11 +87,11 @@ def builds(built, monkeypatch):
     """Replaces the compiler by a copy of the good library, and lists its runs."""
     runs = []
 
-    def compile_by_copying(scratch):
+    def compile_by_copying(tool, command, scratch, **environment):
         runs.append(scratch)
         copy_library(built, scratch / "pymmperf")
 
-    monkeypatch.setattr(library, "_compile", compile_by_copying)
+    monkeypatch.setattr(library, "run_build_step", compile_by_copying)
     return runs
 
 

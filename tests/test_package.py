@@ -50,7 +50,7 @@ def test_the_core_has_no_torch_headers():
 
 def test_a_wheel_runs_the_native_ops_outside_the_checkout_without_a_compiler(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    for folder in ("pymmperf", "csrc"):
+    for folder in ("pymmperf", "csrc", "cmake"):
         shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__", "_native.*"))
     for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)

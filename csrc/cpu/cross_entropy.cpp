@@ -2,30 +2,13 @@
 #include <ATen/Parallel.h>
 #include <torch/library.h>
 
+#include "../ops/arguments.h"
 #include "host.h"
 
 namespace pymmperf::cpu {
 namespace {
 
-constexpr int64_t kValuesPerRow = 4;
 constexpr int64_t kLogitsPerThread = 16384;
-
-at::ScalarType accumulation_dtype(const at::Tensor& logits) {
-  return logits.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
-}
-
-void check_rows(const at::Tensor& logits, const at::Tensor& labels, double softcap) {
-  TORCH_CHECK_VALUE(logits.dim() == 2 && logits.size(1) > 0, "logits must be [rows, columns > 0], got ",
-                    logits.sizes());
-  TORCH_CHECK_VALUE((logits.size(1) == 1 || logits.stride(1) == 1) &&
-                        (logits.size(0) <= 1 || logits.stride(0) >= logits.size(1)),
-                    "each row of logits must be contiguous and apart from the others, got strides ",
-                    logits.strides());
-  TORCH_CHECK_TYPE(labels.scalar_type() == at::kLong, "labels must be int64, got ", labels.scalar_type());
-  TORCH_CHECK_VALUE(labels.dim() == 1 && labels.size(0) == logits.size(0) && labels.is_contiguous(),
-                    "labels must be a contiguous [", logits.size(0), "], got ", labels.sizes());
-  TORCH_CHECK_VALUE(softcap >= 0, "softcap must not be negative, got ", softcap);
-}
 
 char* row_of(const at::Tensor& matrix, int64_t row) {
   return static_cast<char*>(matrix.data_ptr()) + row * matrix.stride(0) * matrix.element_size();
@@ -43,7 +26,7 @@ at::Tensor softmax_statistics(const at::Tensor& logits, const at::Tensor& labels
   check_rows(logits, labels, softcap);
   const auto loop = row_loops(logits.scalar_type()).statistics;
   const at::Tensor statistics =
-      empty_in_huge_pages({logits.size(0), kValuesPerRow}, accumulation_dtype(logits));
+      empty_in_huge_pages(per_row_shape(logits), accumulation_dtype(logits));
   for_each_row(logits, labels, [&](int64_t row, int64_t label) {
     loop(row_of(logits, row), logits.size(1), label, softcap, row_of(statistics, row));
   });
@@ -53,10 +36,7 @@ at::Tensor softmax_statistics(const at::Tensor& logits, const at::Tensor& labels
 void softmax_gradient_(const at::Tensor& logits, const at::Tensor& labels, const at::Tensor& factors,
                        double softcap) {
   check_rows(logits, labels, softcap);
-  TORCH_CHECK_TYPE(factors.scalar_type() == accumulation_dtype(logits), "factors must be ",
-                   accumulation_dtype(logits), ", got ", factors.scalar_type());
-  TORCH_CHECK_VALUE(factors.sizes().equals({logits.size(0), kValuesPerRow}) && factors.is_contiguous(),
-                    "factors must be a contiguous [", logits.size(0), ", 4], got ", factors.sizes());
+  check_factors(logits, factors);
   const auto loop = row_loops(logits.scalar_type()).gradient;
   for_each_row(logits, labels, [&](int64_t row, int64_t label) {
     loop(row_of(logits, row), logits.size(1), label, softcap, row_of(factors, row));

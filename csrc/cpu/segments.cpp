@@ -5,6 +5,7 @@
 
 #include <cmath>
 
+#include "../ops/arguments.h"
 #include "host.h"
 #include "segment_copy.h"
 
@@ -19,25 +20,12 @@ bool is_all_zero_bits(const at::Scalar& value) {
   return !value.isComplex() && value.toDouble() == 0 && !std::signbit(value.toDouble());
 }
 
-at::DimVector target_shape(const at::Tensor& source, int64_t dim, at::IntArrayRef row_shape) {
-  const at::IntArrayRef sizes = source.sizes();
-  TORCH_CHECK_INDEX(dim >= 0 && dim < source.dim(), "dim ", dim, " is outside shape ", sizes);
-  at::DimVector shape(sizes.slice(0, dim));
-  shape.append(row_shape.begin(), row_shape.end());
-  shape.append(sizes.begin() + dim + 1, sizes.end());
-  return shape;
-}
-
 void write_target(const at::Tensor& source, const at::Tensor& table, int64_t dim, const at::Tensor& target,
                   int64_t target_rows, const at::Scalar& fill, double scale) {
-  TORCH_CHECK_TYPE(table.scalar_type() == at::kLong, "table must be int64, got ", table.scalar_type());
-  TORCH_CHECK_VALUE(table.dim() == 2 && table.size(1) == 3 && table.is_contiguous(),
-                    "table must be a contiguous [runs, 3], got ", table.sizes());
   const at::ScalarType dtype = source.scalar_type();
   const at::IntArrayRef sizes = source.sizes(), strides = source.strides();
   const auto scale_loop = scale == 1 ? nullptr : row_loops(c10::toRealValueType(dtype)).scale;
-  const auto* runs = static_cast<const Run*>(table.const_data_ptr());
-  check_table(runs, table.size(0), sizes[dim], target_rows);
+  const Run* runs = checked_runs(table, sizes[dim], target_rows);
   if (source.numel() == 0 || target.numel() == 0) {
     target.fill_(fill);
     return;
@@ -68,11 +56,7 @@ void write_target(const at::Tensor& source, const at::Tensor& table, int64_t dim
 
 at::Tensor copy_segments(const at::Tensor& source, const at::Tensor& table, int64_t dim,
                          at::IntArrayRef row_shape, const at::Scalar& fill, double scale) {
-  int64_t rows = 1;
-  for (int64_t size : row_shape) {
-    TORCH_CHECK_VALUE(size >= 0 && !__builtin_mul_overflow(rows, size, &rows), "invalid row_shape ",
-                      row_shape);
-  }
+  const int64_t rows = checked_rows(row_shape);
   at::Tensor target = empty_in_huge_pages(target_shape(source, dim, row_shape), source.scalar_type());
   write_target(source, table, dim, target, rows, fill, scale);
   return target;
@@ -80,14 +64,8 @@ at::Tensor copy_segments(const at::Tensor& source, const at::Tensor& table, int6
 
 void copy_segments_into(const at::Tensor& source, const at::Tensor& table, int64_t dim,
                         const at::Tensor& target, const at::Scalar& fill, double scale) {
-  const int64_t rows = target.size(dim);
-  TORCH_CHECK_TYPE(target.scalar_type() == source.scalar_type(), "target is ", target.scalar_type(),
-                   ", but source is ", source.scalar_type());
-  TORCH_CHECK_VALUE(target.sizes().equals(target_shape(source, dim, rows)) && target.is_contiguous(),
-                    "target must be contiguous and match source ", source.sizes(), ", got ", target.sizes());
-  TORCH_CHECK_VALUE(!target.is_alias_of(source) && !target.is_alias_of(table),
-                    "target shares memory with an input");
-  write_target(source, table, dim, target, rows, fill, scale);
+  check_target(source, table, dim, target);
+  write_target(source, table, dim, target, target.size(dim), fill, scale);
 }
 
 }  // namespace

@@ -8,7 +8,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from pymmperf.backend import recipe
 
@@ -19,6 +21,29 @@ PACKAGE_FOLDER = Path(__file__).resolve().parents[1]
 
 class NativeUnavailableError(RuntimeError):
     """The native back end cannot be used; the message says why."""
+
+
+class Target(NamedTuple):
+    """One thing that can be built."""
+
+    title: str
+    files: tuple[str, ...]
+    """The library to load, then any that it needs."""
+    stamp_name: str
+    required_stamp: Callable[[], dict[str, str]]
+    compile: Callable[[Path], None]
+    """Given an empty folder, writes the files and their stamp into `pymmperf/` below it."""
+
+
+def _compile_host(scratch: Path) -> None:
+    # A child process, because setuptools changes the environment and exits on failure.
+    script = "import runpy, sys; runpy.run_path(sys.argv[1])['build_here']()"
+    search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    command = [sys.executable, "-c", script, os.path.abspath(recipe.__file__)]
+    run_build_step(compiler(), command, scratch, PYTHONPATH=search_path)
+
+
+HOST = Target("native ops", (recipe.LIBRARY_NAME,), recipe.STAMP_NAME, recipe.required_stamp, _compile_host)
 
 
 def cache_root() -> Path:
@@ -39,97 +64,96 @@ def cache_key(facts: dict[str, str]) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def cache_folder() -> Path:
+def cache_folder(target: Target = HOST) -> Path:
     """Where the library for this torch, Python and source tree is cached."""
-    return cache_root() / cache_key(recipe.required_stamp())
+    return cache_root() / cache_key(target.required_stamp())
 
 
 def compiler() -> str:
     return os.environ.get("CXX") or "c++"
 
 
-def defect(folder: Path) -> str | None:
+def defect(folder: Path, target: Target = HOST) -> str | None:
     """Why the library in `folder` must not be loaded, or None if it may be.
 
     Loading a mismatched or truncated library can abort the process, so this never opens it as code.
     """
     try:
-        stamp = dict(json.loads((folder / recipe.STAMP_NAME).read_text()))
-        for key, required in recipe.required_stamp().items():
+        stamp = dict(json.loads((folder / target.stamp_name).read_text()))
+        for key, required in target.required_stamp().items():
             if stamp.get(key) != required:
                 return f"it was built for {key} {stamp.get(key)}, but this is {key} {required}"
-        if stamp.get("checksum") != recipe.checksum(folder / recipe.LIBRARY_NAME):
+        if stamp.get("checksum") != recipe.checksum([folder / name for name in target.files]):
             return "it is damaged: its checksum differs from its stamp"
     except (OSError, ValueError, TypeError) as error:
         return f"it cannot be read: {error}"
     return None
 
 
-def _folders() -> list[Path]:
+def _folders(target: Target) -> list[Path]:
     try:
-        return [PACKAGE_FOLDER, cache_folder()]
+        return [PACKAGE_FOLDER, cache_folder(target)]
     except NativeUnavailableError:
         return [PACKAGE_FOLDER]
 
 
-def find() -> Path | None:
+def find(target: Target = HOST) -> Path | None:
     """A usable library, from the wheel or from the cache."""
-    for folder in _folders():
-        if defect(folder) is None:
-            return folder / recipe.LIBRARY_NAME
+    for folder in _folders(target):
+        if defect(folder, target) is None:
+            return folder / target.files[0]
     return None
 
 
-def rejections() -> list[str]:
+def rejections(target: Target = HOST) -> list[str]:
     """A sentence for each library that is present but unusable."""
-    present = [folder for folder in _folders() if (folder / recipe.STAMP_NAME).exists()]
-    return [f"The library in {folder} is unusable: {why}." for folder in present if (why := defect(folder))]
+    present = [folder for folder in _folders(target) if os.path.exists(folder / target.stamp_name)]
+    return [f"The library in {folder} is unusable: {why}." for folder in present if (why := defect(folder, target))]
 
 
-def find_or_build() -> Path:
+def find_or_build(target: Target = HOST) -> Path:
     """A usable library. Of several processes that need one at once, one builds and the others wait."""
     try:
-        if library := find():
+        if library := find(target):
             return library
         import fcntl
 
-        folder = cache_folder()
         private_cache_root()
+        folder = cache_folder(target)
         with open(folder.with_suffix(".lock"), "w") as lock:
             # The kernel drops this lock with its holder, so a killed build blocks nobody.
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if defect(folder) is not None:
-                _build_and_publish(folder)
-        return folder / recipe.LIBRARY_NAME
+            if defect(folder, target) is not None:
+                _build_and_publish(folder, target)
+        return folder / target.files[0]
     except (OSError, ImportError, NativeUnavailableError) as error:
-        raise NativeUnavailableError(" ".join([*rejections(), f"The native build failed: {error}"])) from error
+        causes = [*rejections(target), f"Building the {target.title} failed: {error}"]
+        raise NativeUnavailableError(" ".join(causes)) from error
 
 
-def _build_and_publish(folder: Path) -> None:
+def _build_and_publish(folder: Path, target: Target) -> None:
     if shutil.which(compiler().split()[0]) is None:
         raise NativeUnavailableError(f"no C++ compiler: {compiler()!r} was not found. Install g++ or set CXX.")
-    notice = f"Compiling the native ops into {folder}; this happens once and takes about a minute."
-    _log.warning("pymmperf: %s", " ".join([*rejections(), notice]))
+    notice = f"Compiling the {target.title} into {folder}; this happens once and takes about a minute."
+    _log.warning("pymmperf: %s", " ".join([*rejections(target), notice]))
     prefix = f"{folder.name}.building-"
     for abandoned in folder.parent.glob(f"{prefix}*"):
         shutil.rmtree(abandoned, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix=prefix, dir=folder.parent) as scratch:
-        _compile(Path(scratch))
+        target.compile(Path(scratch))
         built = Path(scratch, "pymmperf")
-        if why := defect(built):
+        if why := defect(built, target):
             raise NativeUnavailableError(f"the new library is unusable: {why}")
         shutil.rmtree(folder, ignore_errors=True)
         built.rename(folder)
 
 
-def _compile(scratch: Path) -> None:
-    # A child process, because setuptools changes the environment and exits on failure.
-    script = "import runpy, sys; runpy.run_path(sys.argv[1])['build_here']()"
-    search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+def run_build_step(tool: str, command: Sequence[str], scratch: Path, **environment: str) -> None:
+    """Quietly. If it fails, raises with the lines that say why."""
     result = subprocess.run(
-        [sys.executable, "-c", script, os.path.abspath(recipe.__file__)],
+        command,
         cwd=scratch,
-        env={**os.environ, "PYTHONPATH": search_path, "TMPDIR": str(scratch)},
+        env={**os.environ, **environment, "TMPDIR": str(scratch)},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -138,5 +162,5 @@ def _compile(scratch: Path) -> None:
     )
     if result.returncode != 0:
         lines = result.stdout.splitlines()
-        causes = [line[:300] for line in lines if "error:" in line.lower()][:5] or lines[-10:]
-        raise NativeUnavailableError("\n".join([f"{compiler()} did not produce a library.", *causes]))
+        causes = [line[:300] for line in lines if "error:" in line.lower()][:5] or lines[-15:]
+        raise NativeUnavailableError("\n".join([f"{tool} did not produce a library.", *causes]))

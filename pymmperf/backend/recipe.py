@@ -49,14 +49,18 @@ def required_stamp() -> dict[str, str]:
     }
 
 
-def checksum(library: Path) -> str:
-    return hashlib.sha256(library.read_bytes()).hexdigest()
+def checksum(files: list[Path]) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def write_stamp(path: Path, required: dict[str, str], libraries: list[Path]) -> None:
+    path.write_text(json.dumps({**required, "checksum": checksum(libraries)}, indent=2) + "\n")
 
 
 def extension(root: Path) -> Any:
     from torch.utils.cpp_extension import CppExtension
 
-    sources = [str(path) for path in _files(root, "*.cpp")]
+    sources = [str(path) for path in _files(root, "*.cpp") if not path.name.startswith("ascend_")]
     return CppExtension(MODULE, sources, extra_compile_args=list(_COMPILE_FLAGS), extra_link_args=list(_OPENMP))
 
 
@@ -86,8 +90,7 @@ def build_command() -> type:
             with tempfile.TemporaryDirectory() as self.build_temp:
                 super().run()
             library = Path(self.get_ext_fullpath(MODULE))
-            stamp = {**required_stamp(), "checksum": checksum(library)}
-            library.with_name(STAMP_NAME).write_text(json.dumps(stamp, indent=2) + "\n")
+            write_stamp(library.with_name(STAMP_NAME), required_stamp(), [library])
 
     return StampedBuild
 

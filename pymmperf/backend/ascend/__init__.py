@@ -1,0 +1,32 @@
+"""The Ascend back end: AscendC kernels, which csrc/ascend registers for torch_npu's tensors."""
+
+import os
+import warnings
+
+import torch
+
+from pymmperf.backend import library, loader
+from pymmperf.backend.ascend import build, toolkit
+from pymmperf.backend.kernels import Kernels
+from pymmperf.backend.library import NativeUnavailableError
+
+
+def fingerprint(device: torch.device) -> dict[str, str]:
+    soc = toolkit.soc_of(device)
+    facts = {"SoC": soc.name, "generation": soc.generation, **build.target(soc).required_stamp()}
+    if simulator := os.environ.get("PYMMPERF_SIMULATED_NPU"):
+        facts["simulated"] = simulator
+    return facts
+
+
+def load(device: torch.device) -> Kernels:
+    soc = toolkit.soc_of(device)
+    host = loader.load()  # It defines the operators.
+    path = library.find_or_build(build.target(soc))
+    try:
+        torch.ops.load_library(str(path))
+    except OSError as error:
+        raise NativeUnavailableError(f"The Ascend library did not load: {error.__cause__ or error}") from error
+    if soc.support == "experimental":
+        warnings.warn(f"pymmperf's kernels are experimental on {soc.name}.", RuntimeWarning, stacklevel=2)
+    return loader.dispatched_kernels(host)._replace(has_float64=False)
