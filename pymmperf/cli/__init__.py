@@ -6,14 +6,14 @@ import sys
 from collections.abc import Sequence
 
 from pymmperf.backend.library import NativeUnavailableError
-from pymmperf.cli import balance, run
+from pymmperf.cli import balance, run, selftest
 from pymmperf.cli.native import build, info
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="pymmperf",
-        description="Predict the gain from balancing, switch a script over, or inspect and build the native ops.",
+        description="Predict the gain from balancing, switch a script over, or inspect, build and test the native ops.",
     )
     commands = parser.add_subparsers(dest="action", required=True)
     summary = balance.run.__doc__
@@ -22,6 +22,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     balance_parser.set_defaults(run=balance.run)
     commands.add_parser("info", help=info.__doc__).set_defaults(run=lambda _: info())
     commands.add_parser("build", help=build.__doc__).set_defaults(run=lambda _: build())
+    selftest_parser = commands.add_parser("selftest", help=selftest.run.__doc__, description=selftest.run.__doc__)
+    selftest.add_options(selftest_parser)
+    selftest_parser.set_defaults(run=selftest.run)
     run_parser = commands.add_parser("run", help=run.run.__doc__, description=run.run.__doc__)
     run.add_options(run_parser)
     options = parser.parse_args(argv)
@@ -32,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     try:
         options.run(options)
-    except (NativeUnavailableError, ValueError) as error:
+    except (NativeUnavailableError, selftest.SelftestError, ValueError) as error:
         print(f"pymmperf: {error}", file=sys.stderr)
         return 1
     return 0

@@ -6,7 +6,8 @@ from importlib import metadata
 
 import torch
 
-from pymmperf.backend import flag, library, loader
+from pymmperf.backend import accelerators, clearance, flag, library, loader
+from pymmperf.cli.devices import available_accelerators
 
 
 def _version(package: str) -> str:
@@ -21,7 +22,7 @@ def _show(name: str, value: object) -> None:
 
 
 def info() -> None:
-    """Show versions, the back-end flag and the state of the native library; never compiles."""
+    """Show versions, the back-end flag and the state of the native library and of each accelerator; never compiles."""
     _show("pymmperf", _version("pymmperf"))
     _show("python", f"{platform.python_version()} on {platform.machine()}")
     _show("torch", f"{torch.__version__}, {torch.get_num_threads()} threads")
@@ -41,8 +42,25 @@ def info() -> None:
         _show("cpu back end", flag.active_backend())
         if flag.active_backend() == "native":
             _show("instruction set", torch.ops.pymmperf_native.instruction_set())
+    for device in available_accelerators():
+        _show_accelerator(device)
+
+
+def _show_accelerator(device: torch.device) -> None:
+    try:
+        fingerprint = accelerators.accelerator(device).fingerprint(device)
+        has_passed = clearance.is_granted(fingerprint)
+    except library.NativeUnavailableError as error:
+        _show(device.type, f"the fallback. {error}")
+        return
+    _show(device.type, ", ".join(f"{key} {value}" for key, value in fingerprint.items()))
+    advice = f'not passed; "auto" uses the fallback until `pymmperf selftest --device {device.type}` has'
+    _show(f"{device.type} selftest", "passed" if has_passed else advice)
 
 
 def build() -> None:
-    """Compile the native library now, unless a usable one exists, and check that it loads."""
+    """Compile the native library and an accelerator's kernels now, unless usable ones exist, and check they load."""
     print(f"native library: {loader.load().__file__}")
+    for device in available_accelerators():
+        accelerators.accelerator(device).load(device)
+        print(f"{device.type} kernels: ready")
