@@ -1,35 +1,59 @@
 import argparse
 import re
+import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
 import pymmperf
-from bench import balance, compat, cross_entropy, image_sizes, rank_table, report, segments, sequence
+from bench import (
+    balance,
+    compat,
+    cross_entropy,
+    device_cases,
+    device_shapes,
+    image_sizes,
+    rank_table,
+    report,
+    segments,
+    sequence,
+    summary,
+)
+from bench.card import Card
 from bench.harness import measure
 from bench.ranks import OnRanks
+from pymmperf.backend.library import NativeUnavailableError
+from pymmperf.cli.devices import chosen_device
+
+_NOT_RESULTS = "timings of a smoke run or of a simulated device are not results"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench", description="Time each op beside its fallback and peers.")
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m bench",
+        description="Time each op beside its fallback and peers.",
+        epilog="`python -m bench report FILE...` turns accelerators' result files into tables and a plot.",
+    )
+    parser.add_argument("--device", default="cpu", help="cpu (the default), cuda, npu, npu:1 and so on")
+    parser.add_argument("--smoke", action="store_true", help="on an accelerator: tiny shapes, and nothing is saved")
     parser.add_argument("--only", default="", metavar="REGEX", help="run the cases whose names match")
     parser.add_argument("--list", action="store_true", help="print the names of the cases")
     parser.add_argument("--image-sizes", type=Path, nargs="+", default=[], metavar="CSV", help="width,height lists")
     parser.add_argument("--rounds", type=int, help="timed rounds of each case (default: its own)")
-    parser.add_argument("--output", type=Path, default=Path("bench-results.json"), help="default: %(default)s")
-    options = parser.parse_args()
-    try:
-        size_lists = {path.stem: image_sizes.read_sizes(path) for path in options.image_sizes}
-        pattern = re.compile(options.only)
-    except (OSError, ValueError, re.error) as error:
-        parser.error(str(error))
-    if len(size_lists) < len(options.image_sizes):
-        parser.error("the --image-sizes files must have different names")
-    if options.rounds is not None and options.rounds < 1:
-        parser.error(f"--rounds must be at least 1, got {options.rounds}")
+    parser.add_argument("--output", type=Path, help="default: bench-results.json, or a file named after the card")
+    return parser
 
+
+def _cpu_cases(options: argparse.Namespace) -> list[tuple[str, Any]]:
+    if options.smoke:
+        raise ValueError("--smoke needs --device cuda or --device npu")
+    size_lists = {path.stem: image_sizes.read_sizes(path) for path in options.image_sizes}
+    if len(size_lists) < len(options.image_sizes):
+        raise ValueError("the --image-sizes files must have different names")
     size_lists = size_lists or {"synthetic": image_sizes.synthetic_sizes()}
-    all_cases = [
+    return [
         *rank_table.cases(size_lists),
         *balance.cases(size_lists),
         *compat.cases(),
@@ -37,31 +61,73 @@ def main() -> None:
         *sequence.cases(),
         *cross_entropy.cases(),
     ]
-    chosen = {name: make_case for name, make_case in all_cases if pattern.search(name)}
-    if not chosen:
-        parser.error(f"no case matches {options.only!r}; --list shows them")
-    if options.list:
-        print("\n".join(chosen))
-        return
 
-    pymmperf.set_backend("native")
-    pymmperf.active_backend()  # Builds, or raises: a fallback must not be timed as native.
-    header, results = report.environment(), []
-    print(header["device"], header["versions"], "", sep="\n")
+
+def _card_cases(options: argparse.Namespace, card: Card) -> list[tuple[str, Any]]:
+    if options.image_sizes:
+        raise ValueError("--image-sizes is for the planners, which run on the CPU")
+    return list(device_cases.cases(card.device, device_shapes.SMOKE if options.smoke else device_shapes.FULL))
+
+
+def _output(options: argparse.Namespace, card: Card | None) -> Path | None:
+    if options.smoke:
+        if options.output:
+            raise ValueError(f"--output is refused: {_NOT_RESULTS}")
+        return None
+    path = options.output or (card.result_file() if card else Path("bench-results.json"))
     try:
-        options.output.parent.mkdir(parents=True, exist_ok=True)
-        options.output.open("a").close()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.open("a").close()
     except OSError as error:
-        parser.error(f"--output cannot be written: {error}")
+        raise ValueError(f"--output cannot be written: {error}") from None
+    return path
+
+
+def _measure(name: str, make_case: Any, options: argparse.Namespace, card: Card | None) -> dict[str, Any]:
+    if isinstance(make_case, OnRanks):
+        return make_case.measure(name, options.rounds)
+    if card is None:
+        return measure(name, make_case(), options.rounds)
+    card.release_memory()
+    rounds = options.rounds or (1 if options.smoke else None)
+    return device_cases.with_rates(measure(name, make_case(), rounds, card.meter(options.smoke)))
+
+
+def main(argv: Sequence[str]) -> None:
+    if list(argv[:1]) == ["report"]:
+        summary.main(argv[1:])
+        return
+    parser = _parser()
+    options = parser.parse_args(argv)
+    try:
+        if options.rounds is not None and options.rounds < 1:
+            raise ValueError(f"--rounds must be at least 1, got {options.rounds}")
+        pattern, device = re.compile(options.only), chosen_device(options.device)
+        card = None if device.type == "cpu" else Card(device)
+        options.smoke |= card is not None and card.is_simulated
+        all_cases = _card_cases(options, card) if card else _cpu_cases(options)
+        chosen = {name: make_case for name, make_case in all_cases if pattern.search(name)}
+        if not chosen:
+            raise ValueError(f"no case matches {options.only!r}; --list shows them")
+        if options.list:
+            print("\n".join(chosen))
+            return
+        pymmperf.set_backend("native")
+        pymmperf.active_backend()  # Builds, or raises: a fallback must not be timed as native.
+        pymmperf.active_backend(card.device if card else device)
+        output = _output(options, card)
+    except (OSError, ValueError, re.error, NativeUnavailableError) as error:
+        parser.error(str(error))
+
+    header, results = report.environment(card.description() if card else None), []
+    print(header["device"], header["versions"], "", sep="\n")
     for name, make_case in tqdm(chosen.items(), desc="cases"):
-        if isinstance(make_case, OnRanks):
-            results.append(make_case.measure(name, options.rounds))
-        else:
-            results.append(measure(name, make_case(), options.rounds))
+        results.append(_measure(name, make_case, options, card))
         tqdm.write(report.table(results[-1]))
-        report.write(options.output, header, results)  # After each case, so that an interrupted run keeps its results.
-    print(f"Wrote {options.output}")
+        if output:  # After each case, so that an interrupted run keeps its results.
+            report.write(output, header, results)
+    print(f"Wrote {output}" if output else f"Nothing was saved: {_NOT_RESULTS}.")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

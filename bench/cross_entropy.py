@@ -37,7 +37,7 @@ def _real_problem(tokens: int) -> Problem:
     return hidden, model.lm_head.weight.detach().clone(), ids[1:]
 
 
-def _eager(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+def eager_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(F.linear(hidden, weight).float(), labels)
 
 
@@ -67,7 +67,7 @@ def _case(make_problem: Callable[[], Problem]) -> Case:
 
     contenders = on_both_backends(step(pymmperf.linear_cross_entropy))
     contenders[_FLOOR] = _three_products(hidden, weight, labels)
-    contenders["eager"] = step(_eager)
+    contenders["eager"] = step(eager_loss)
     expected = contenders["eager"]()
     for backend in ("native", "python"):
         with pymmperf.use_backend(backend):
@@ -78,7 +78,7 @@ def _case(make_problem: Callable[[], Problem]) -> Case:
         return Case(contenders, _FLOOR, rounds=5, facts=facts)
 
     torch.compiler.reset()  # Otherwise a second shape would be compiled as dynamic.
-    contenders["torch.compile"] = step(torch.compile(_eager))
+    contenders["torch.compile"] = step(torch.compile(eager_loss))
     if hasattr(F, "linear_cross_entropy"):
         trials = {rows: step(_torch_chunked(rows)) for rows in _TORCH_CHUNK_SIZES if rows <= len(labels)}
         seconds = {rows: round(min(seconds_per_call(run) for _ in range(2)), 2) for rows, run in trials.items()}

@@ -4,8 +4,9 @@ import gc
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,8 +15,6 @@ from tqdm import tqdm
 
 import pymmperf
 from pymmperf._peak_memory import PeakMemory
-
-_SHORTEST_SAMPLE_SECONDS = 0.02
 
 
 @dataclass
@@ -50,11 +49,22 @@ def seconds_per_call(run: Callable[[], object], calls: int = 1) -> float:
     return seconds.item()
 
 
+class Meter(NamedTuple):
+    """How time and memory are read. The defaults are the host's."""
+
+    seconds_per_call: Callable[[Callable[[], object], int], float] = seconds_per_call
+    peak_memory: Callable[[], AbstractContextManager[Any]] = PeakMemory
+    shortest_sample_seconds: float = 0.02
+
+
+_HOST = Meter()
+
+
 def _backend_for(name: str) -> str:
     return "python" if name == "fallback" else "native"
 
 
-def measure(title: str, case: Case, rounds: int | None) -> dict[str, Any]:
+def measure(title: str, case: Case, rounds: int | None, meter: Meter = _HOST) -> dict[str, Any]:
     """Each round runs every contender, in a new order. A ratio is the median of the rounds' own ratios."""
     rounds = rounds or case.rounds
     names = list(case.contenders)
@@ -66,17 +76,17 @@ def measure(title: str, case: Case, rounds: int | None) -> dict[str, Any]:
         for name, run in case.contenders.items():
             with pymmperf.use_backend(_backend_for(name)):
                 run()  # Compiles and warms up.
-                with PeakMemory() as memory:
-                    seconds = seconds_per_call(run)
+                with meter.peak_memory() as memory:
+                    seconds = meter.seconds_per_call(run, 1)
                 peaks[name] = memory.rise
-                if seconds < _SHORTEST_SAMPLE_SECONDS:
-                    seconds = seconds_per_call(run, 3)
-                calls[name] = max(1, int(_SHORTEST_SAMPLE_SECONDS / seconds))
+                if seconds < meter.shortest_sample_seconds:
+                    seconds = meter.seconds_per_call(run, 3)
+                calls[name] = max(1, int(meter.shortest_sample_seconds / seconds))
             progress.update()
         for _ in range(rounds):
             for name in shuffle(names).tolist():
                 with pymmperf.use_backend(_backend_for(name)):
-                    samples[name].append(seconds_per_call(case.contenders[name], calls[name]))
+                    samples[name].append(meter.seconds_per_call(case.contenders[name], calls[name]))
                 progress.update()
 
     def summary(name: str) -> dict[str, Any]:

@@ -9,19 +9,16 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import pymmperf
+from bench.device_shapes import WORLD_SIZE, run_lengths
 from bench.harness import Case, on_both_backends
 
-_WIDTH, _ITEMS, _WORLD_SIZE = 1024, 32, 4
+_WIDTH, _ITEMS = 1024, 32
 
 Calls = tuple[Callable[[], Tensor], Callable[[], Tensor]]  # ours, plain torch
 
 
-def _lengths(rows: int, items: int) -> list[int]:
-    return np.random.default_rng(0).multinomial(rows, np.random.default_rng(1).dirichlet([8] * items)).tolist()
-
-
 def _take(x: Tensor, items: int = _ITEMS) -> Calls:
-    lengths, order = _lengths(len(x), items), np.random.default_rng(2).permutation(items)
+    lengths, order = run_lengths(len(x), items), np.random.default_rng(2).permutation(items)
     starts = torch.tensor(np.cumsum(lengths) - lengths)[order]
     positions = order.tolist()
 
@@ -32,34 +29,43 @@ def _take(x: Tensor, items: int = _ITEMS) -> Calls:
     return partial(pymmperf.take_segments, x, starts, torch.tensor(lengths)[order]), split_and_cat
 
 
-def _pad(x: Tensor) -> Calls:
-    lengths = _lengths(len(x), _ITEMS)
+def _pad(x: Tensor, items: int = _ITEMS) -> Calls:
+    lengths = run_lengths(len(x), items)
     ours = partial(pymmperf.pad_segments, x, torch.tensor(lengths))
     return ours, lambda: pad_sequence(list(x.split(lengths)), batch_first=True)
 
 
-def _unpad(x: Tensor) -> Calls:
-    lengths, padded = _lengths(len(x), _ITEMS), _pad(x)[1]()
+def _unpad(x: Tensor, items: int = _ITEMS) -> Calls:
+    lengths, padded = run_lengths(len(x), items), _pad(x, items)[1]()
     ours = partial(pymmperf.unpad_segments, padded, torch.tensor(lengths))
     return ours, lambda: torch.cat([item[:length] for item, length in zip(padded, lengths, strict=True)])
 
 
 def _shard(x: Tensor) -> Calls:
-    whole = x.repeat(_WORLD_SIZE, 1)
+    whole = x.repeat(WORLD_SIZE, 1)
 
     def chunk_and_cat() -> Tensor:
-        blocks = whole.chunk(2 * _WORLD_SIZE)
+        blocks = whole.chunk(2 * WORLD_SIZE)
         return torch.cat([blocks[1], blocks[-2]])
 
-    return partial(pymmperf.zigzag_shard, whole, rank=1, world_size=_WORLD_SIZE), chunk_and_cat
+    return partial(pymmperf.zigzag_shard, whole, rank=1, world_size=WORLD_SIZE), chunk_and_cat
 
 
 def _scaled_restore(x: Tensor) -> Calls:
     def chunk_cat_and_scale() -> Tensor:
-        blocks = x.chunk(2 * _WORLD_SIZE)
+        blocks = x.chunk(2 * WORLD_SIZE)
         return torch.cat(blocks[::2] + blocks[::-2]).mul_(0.25)
 
-    return partial(pymmperf.zigzag_restore, x, world_size=_WORLD_SIZE, scale=0.25), chunk_cat_and_scale
+    return partial(pymmperf.zigzag_restore, x, world_size=WORLD_SIZE, scale=0.25), chunk_cat_and_scale
+
+
+OPERATIONS: dict[str, Callable[..., Calls]] = {
+    "take_segments": _take,
+    "pad_segments": _pad,
+    "unpad_segments": _unpad,
+    "zigzag_shard": _shard,
+    "zigzag_restore scaled": _scaled_restore,
+}
 
 
 def _case(make_calls: Callable[[Tensor], Calls], rows: int, width: int, baseline: str) -> Case:
@@ -82,16 +88,9 @@ def _kernel_case(rows: int) -> Case:
 
 
 def cases() -> Iterator[tuple[str, partial[Case]]]:
-    operations = {
-        "take_segments": _take,
-        "pad_segments": _pad,
-        "unpad_segments": _unpad,
-        "zigzag_shard": _shard,
-        "zigzag_restore scaled": _scaled_restore,
-    }
     for mebibytes in (4, 16, 64):
         rows = (mebibytes << 20) // (_WIDTH * torch.bfloat16.itemsize)
-        for name, make_calls in operations.items():
+        for name, make_calls in OPERATIONS.items():
             yield f"{name} {mebibytes} MiB", partial(_case, make_calls, rows, _WIDTH, "clone")
         yield f"segment kernel into warm memory {mebibytes} MiB", partial(_kernel_case, rows)
     yield "take_segments 1024 short runs", partial(_case, partial(_take, items=1024), 4096, 64, "native")

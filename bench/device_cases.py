@@ -1,0 +1,134 @@
+"""The cases of an accelerator: its own ceilings, the segment copy and the loss."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import pymmperf
+from bench import peers
+from bench.device_shapes import CopyShape, LossShape, Shapes
+from bench.harness import Case, on_both_backends
+from bench.segments import OPERATIONS
+
+COPY_CEILING, PRODUCT_CEILING = "ceiling: device copy", "ceiling: bf16 matrix product"
+COPY_BASELINE, LOSS_BASELINE = "clone", "three products"
+DISAGREES = "disagrees"
+
+_TOLERANCE = 4 * torch.finfo(torch.bfloat16).eps
+_ROWS_PER_COMPARISON = 8192
+
+
+def cases(device: torch.device, shapes: Shapes) -> Iterator[tuple[str, partial[Case]]]:
+    yield COPY_CEILING, partial(_copy_ceiling, device, shapes.ceiling_copy_bytes)
+    yield PRODUCT_CEILING, partial(_product_ceiling, device, shapes.ceiling_product_size)
+    for copy in shapes.copies:
+        yield copy.name, partial(_copy_case, device, copy)
+    for loss in shapes.losses:
+        yield loss.name, partial(_loss_case, device, loss)
+
+
+def with_rates(result: dict[str, Any]) -> dict[str, Any]:
+    """Adds the baseline's speed to the facts, if they say how much work it does."""
+    facts = result["facts"]
+    seconds = next(row["median_seconds"] for row in result["contenders"] if row["name"] == result["baseline"])
+    for work, rate, unit in (("bytes read and written", "GB/s", 1e9), ("floating-point operations", "TFLOP/s", 1e12)):
+        if work in facts:
+            facts[rate] = round(facts[work] / seconds / unit, 1)
+    return result
+
+
+def _random(device: torch.device, rows: int, width: int, scale: float = 1.0) -> Tensor:
+    """From the host's generator, so that every card gets the same numbers. Zeros would flatter a matrix product."""
+    return torch.randn(rows, width).mul_(scale).bfloat16().to(device)
+
+
+def _repeated_random(device: torch.device, rows: int, width: int) -> Tensor:
+    """Quick to make. The period is a prime, so that a run from the wrong place shows."""
+    period = min(rows, 1021)
+    return _random(device, period, width).repeat(-(-rows // period), 1)[:rows]
+
+
+def _copy_ceiling(device: torch.device, size: int) -> Case:
+    source = _repeated_random(device, size // 2048, 1024)
+    copy = partial(torch.empty_like(source).copy_, source)
+    return Case({"copy_": copy}, "copy_", rounds=9, facts={"bytes read and written": 2 * source.nbytes})
+
+
+def _product_ceiling(device: torch.device, size: int) -> Case:
+    left, right = _random(device, size, size), _random(device, size, size)
+    product = partial(torch.mm, left, right.T, out=torch.empty_like(left))
+    return Case({"mm": product}, "mm", rounds=9, facts={"floating-point operations": 2 * size**3})
+
+
+def _copy_case(device: torch.device, shape: CopyShape) -> Case:
+    x = _repeated_random(device, shape.rows, shape.width)
+    ours, plain = OPERATIONS[shape.operation](x, *([shape.runs] if shape.runs else []))
+    result = plain()
+    for backend in ("native", "python"):
+        with pymmperf.use_backend(backend):
+            if not torch.equal(ours(), result):
+                raise RuntimeError(f"{shape.name}: the {backend} back end differs from plain torch")
+    contenders = {**on_both_backends(ours), "plain torch": plain, COPY_BASELINE: result.clone}
+    return Case(contenders, COPY_BASELINE, rounds=7, facts={"bytes read and written": 2 * result.nbytes})
+
+
+def _three_products(states: Tensor, weight: Tensor) -> Callable[[], object]:
+    """Each in one call, with the logits in a warm buffer."""
+    logits = states.new_empty(len(states), len(weight))
+
+    def run() -> object:
+        torch.mm(states, weight.T, out=logits)
+        return logits @ weight, logits.T @ states
+
+    return run
+
+
+def _largest_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """Relative, in norm. A few rows at a time, since an fp32 copy of the head's gradient takes gigabytes."""
+    errors = []
+    for ours, theirs in zip(actual, expected, strict=True):
+        parts = zip(*[torch.atleast_1d(x).split(_ROWS_PER_COMPARISON) for x in (ours, theirs)], strict=True)
+        squares = [[float(x.square().sum()) for x in (a.float() - b.float(), b.float())] for a, b in parts]
+        error, size = torch.tensor(squares, dtype=torch.float64).sum(0).sqrt()
+        errors.append(error / size)
+    return float(torch.stack(errors).max())
+
+
+def _loss_case(device: torch.device, shape: LossShape) -> Case:
+    torch.default_generator.manual_seed(0)
+    labels = torch.randint(shape.vocabulary, (shape.tokens,))
+    labels[torch.randperm(shape.tokens)[: round(shape.ignored * shape.tokens)]] = -100
+    hidden = _random(device, shape.tokens, shape.width)
+    weight = _random(device, shape.vocabulary, shape.width, shape.width**-0.5)
+    states = hidden.index_select(0, (labels != -100).nonzero()[:, 0].to(device))
+    floor = _three_products(states, weight.detach())
+    operands, labels = (hidden.requires_grad_(), weight.requires_grad_()), labels.to(device)
+
+    def step(loss: peers.Loss) -> list[Tensor]:
+        value = loss(hidden, weight, labels)
+        return [value.detach(), *torch.autograd.grad(value, operands)]
+
+    contenders = {**on_both_backends(partial(step, pymmperf.linear_cross_entropy)), LOSS_BASELINE: floor}
+    with pymmperf.use_backend("python"):
+        expected = contenders["fallback"]()
+    if not (error := _largest_error(contenders["native"](), expected)) <= _TOLERANCE:
+        raise RuntimeError(f"{shape.name}: the native back end differs from the fallback by {error:.2g}")
+    facts: dict[str, Any] = {
+        "floating-point operations": 6 * len(states) * weight.numel(),
+        "bytes of gradients and fp32 accumulator": hidden.nbytes + weight.nbytes + 4 * weight.numel(),
+    }
+    for name, loss in peers.losses(device.type).items():
+        if loss is None:
+            facts[name] = "not installed"
+            continue
+        try:
+            error = _largest_error(step(loss), expected)
+        except Exception as failure:  # Running out of memory is a result too.
+            facts[name] = f"failed: {type(failure).__name__}: {failure}".splitlines()[0][:200]
+            continue
+        contenders[name] = partial(step, loss)
+        facts[name] = f"{'agrees' if error <= _TOLERANCE else DISAGREES} with the fallback: relative error {error:.2g}"
+    return Case(contenders, LOSS_BASELINE, rounds=5, facts=facts)
