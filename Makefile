@@ -2,16 +2,23 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Without --no-compile, pip spends a minute on byte code for modules that are never imported.
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile
-CXX_FILES = $(shell find csrc -name '*.cpp' -o -name '*.h')
+INSTALL = $(BIN)/python -m pip install --quiet --no-compile
+CXX_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.asc')
+ASCEND_VENV ?= .venv-ascend
+# Otherwise every process that a test starts would compile torch's Python sources anew.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench lint format native
+.PHONY: demo test test-ascend bench lint format native
 
 demo: native
 	$(BIN)/python examples/train_vlm.py $(ARGS)
 
 test: $(VENV)/dev-installed native
 	$(BIN)/python -m pytest $(ARGS)
+
+test-ascend: $(ASCEND_VENV)/installed
+	TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(ASCEND_VENV)/bin/python -m tests.ascend.stand_in build/cann
+	. build/cann/set_env.sh && $(ASCEND_VENV)/bin/python -m pytest tests/ascend $(ARGS)
 
 bench: native
 	$(BIN)/python -m bench $(ARGS)
@@ -38,4 +45,11 @@ $(VENV)/demo-installed: requirements-demo.txt pyproject.toml
 
 $(VENV)/dev-installed: requirements-dev.txt $(VENV)/demo-installed
 	$(INSTALL) -r requirements-dev.txt
+	touch $@
+
+$(ASCEND_VENV)/installed: BIN := $(ASCEND_VENV)/bin
+$(ASCEND_VENV)/installed: requirements-ascend.txt pyproject.toml
+	$(PYTHON) -m venv $(ASCEND_VENV)
+	$(INSTALL) -r requirements-ascend.txt
+	$(INSTALL) --no-deps --editable .
 	touch $@

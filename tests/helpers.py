@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -50,6 +51,16 @@ def run_python(*arguments, cwd=ROOT, check=True, timeout=600, **environment):
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def copy_of_the_project(folder):
+    """To build from, without leaving anything in the checkout."""
+    leftovers = shutil.ignore_patterns("__pycache__", "*.so", "_native.json", "_ascend.json")
+    for name in ("pymmperf", "csrc", "cmake", "tests"):
+        shutil.copytree(ROOT / name, folder / name, ignore=leftovers)
+    for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    return folder
 
 
 def golden(name):

@@ -6,7 +6,7 @@ import shutil
 import zipfile
 
 import pymmperf
-from tests.helpers import ROOT, run_python
+from tests.helpers import ROOT, copy_of_the_project, run_python
 
 LAYERS = ["cli", "compat", "integrations", "layouts", "balance", "loss", "sequence", "comm", "ops", "backend"]
 
@@ -49,11 +49,7 @@ def test_the_core_has_no_torch_headers():
 
 
 def test_a_wheel_runs_the_native_ops_outside_the_checkout_without_a_compiler(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    for folder in ("pymmperf", "csrc", "cmake"):
-        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__", "_native.*"))
-    for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, source)
+    source, site = copy_of_the_project(tmp_path / "source"), tmp_path / "site"
     run_python("-m", "pip", "wheel", "--no-build-isolation", "--no-deps", "--no-index", "-w", tmp_path, source)
     shutil.rmtree(source)
     (wheel,) = tmp_path.glob("*.whl")

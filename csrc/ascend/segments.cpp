@@ -59,10 +59,10 @@ void write_target(const at::Tensor& given, const at::Tensor& table, int64_t dim,
   write_fill(fill, dtype, plan.tiling);
   // Temporaries may be freed before the launch: the allocator reuses memory only later on the same stream.
   const at::Tensor pieces = send_to(source.device(), plan.pieces);
-  enqueue("pymmperf_copy_segments",
-          [from = address_of("source", source), table = address_of("table", pieces),
-           to = address_of("target", target),
-           tiling = plan.tiling](void* stream) { pymmperf_copy_segments(stream, from, table, to, &tiling); });
+  enqueue("pymmperf_copy_segments", [from = address_of("source", source), table = address_of("table", pieces),
+                                     to = address_of("target", target), tiling = plan.tiling](void* stream) {
+    pymmperf_copy_segments(stream, from, table, to, &tiling);
+  });
 }
 
 at::Tensor copy_segments(const at::Tensor& source, const at::Tensor& table, int64_t dim,

@@ -74,7 +74,8 @@ void choose_grid(const Chip& chip, CopyTiling& tiling) {
 
 int32_t copy_buffer_bytes(const Chip& chip, Number number) {
   // A scaled copy has a queue each way, and the numbers in fp32 between them.
-  const int64_t buffers = number == Number::kBytes ? kBuffers : 2 * kBuffers + sizeof(float) / size_of(number);
+  const int64_t buffers =
+      number == Number::kBytes ? kBuffers : 2 * kBuffers + sizeof(float) / size_of(number);
   const int64_t bytes = std::min((chip.buffer_bytes - kFillBufferBytes) / buffers, kLongestTransfer);
   return bytes / kLineBytes * kLineBytes;
 }
@@ -93,8 +94,8 @@ SoftmaxTiling tile_rows(const Chip& chip, const SoftmaxShape& shape, double soft
   const int64_t longest = std::min(fitting, kLongestTransfer / size) / kTileGranule * kTileGranule;
   const int64_t even = divide_up(shape.columns, divide_up(shape.columns, longest));
   const auto tile = static_cast<int32_t>(divide_up(even, kTileGranule) * kTileGranule);
-  return {shape.rows,   shape.columns,  row_stride, chip.cores, tile, shape.number,
-          float(softcap), softcap == 0 ? 0.0f : float(1 / softcap)};
+  return {shape.rows, shape.columns, row_stride,     chip.cores,
+          tile,       shape.number,  float(softcap), softcap == 0 ? 0.0f : float(1 / softcap)};
 }
 
 }  // namespace
@@ -105,8 +106,8 @@ Chip::Chip(int64_t architecture, int64_t vector_cores)
           " vector cores");
 }
 
-CopyPlan plan_copy(const Chip& chip, const CopyShape& shape, const Run* runs, int64_t run_count, Number number,
-                   float scale) {
+CopyPlan plan_copy(const Chip& chip, const CopyShape& shape, const Run* runs, int64_t run_count,
+                   Number number, float scale) {
   check_table(runs, run_count, shape.source_rows, shape.target_rows);
   CopyTiling tiling{};
   tiling.slabs = shape.slabs;
@@ -115,7 +116,8 @@ CopyPlan plan_copy(const Chip& chip, const CopyShape& shape, const Run* runs, in
   tiling.target_bytes = checked_bytes(shape.target_rows, shape.row_bytes);
   require(checked_bytes(shape.slabs, tiling.target_bytes) > 0, "the target must not be empty");
   checked_bytes(shape.slabs, shape.source_stride);
-  require(shape.row_bytes % size_of(number) == 0, "rows of ", shape.row_bytes, " bytes hold no whole numbers");
+  require(shape.row_bytes % size_of(number) == 0, "rows of ", shape.row_bytes,
+          " bytes hold no whole numbers");
   tiling.buffer_bytes = copy_buffer_bytes(chip, number);
   tiling.number = number;
   tiling.scale = scale;

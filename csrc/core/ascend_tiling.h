@@ -27,8 +27,8 @@ struct CopyPlan {
 };
 
 // The target must not be empty. Checks the table.
-CopyPlan plan_copy(const Chip& chip, const CopyShape& shape, const Run* runs, int64_t run_count, Number number,
-                   float scale);
+CopyPlan plan_copy(const Chip& chip, const CopyShape& shape, const Run* runs, int64_t run_count,
+                   Number number, float scale);
 
 struct SoftmaxShape {
   int64_t rows, columns, row_stride;

@@ -25,8 +25,7 @@ void for_each_row(const at::Tensor& logits, const at::Tensor& labels, const Func
 at::Tensor softmax_statistics(const at::Tensor& logits, const at::Tensor& labels, double softcap) {
   check_rows(logits, labels, softcap);
   const auto loop = row_loops(logits.scalar_type()).statistics;
-  const at::Tensor statistics =
-      empty_in_huge_pages(per_row_shape(logits), accumulation_dtype(logits));
+  const at::Tensor statistics = empty_in_huge_pages(per_row_shape(logits), accumulation_dtype(logits));
   for_each_row(logits, labels, [&](int64_t row, int64_t label) {
     loop(row_of(logits, row), logits.size(1), label, softcap, row_of(statistics, row));
   });

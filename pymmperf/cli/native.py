@@ -1,5 +1,6 @@
 """The commands that report on and build the native library."""
 
+import os
 import platform
 import shutil
 from importlib import metadata
@@ -7,6 +8,7 @@ from importlib import metadata
 import torch
 
 from pymmperf.backend import accelerators, clearance, flag, library, loader
+from pymmperf.backend.ascend import build as ascend_build
 from pymmperf.cli.devices import available_accelerators
 
 
@@ -61,6 +63,10 @@ def _show_accelerator(device: torch.device) -> None:
 def build() -> None:
     """Compile the native library and an accelerator's kernels now, unless usable ones exist, and check they load."""
     print(f"native library: {loader.load().__file__}")
-    for device in available_accelerators():
+    devices = available_accelerators()
+    for device in devices:
         accelerators.accelerator(device).load(device)
         print(f"{device.type} kernels: ready")
+    if not devices and os.environ.get("SOC_VERSION"):  # As in the build of a container image.
+        target = ascend_build.target(ascend_build.soc_to_build_for())
+        print(f"npu kernels: {library.find_or_build(target)}, not loaded")

@@ -4,8 +4,8 @@
 #include "kernel_operator.h"
 #include "launchers.h"
 
-// A macro, because only Huawei's compiler can parse a launch. Its second argument is a pointer in CANN 8.5 and
-// a size in 9.1; a literal 0 is right for both.
+// A macro, because only Huawei's compiler can parse a launch. Its second argument is a pointer in CANN 8.5
+// and a size in 9.1; a literal 0 is right for both.
 #ifndef PYMMPERF_LAUNCH
 // clang-format off
 #define PYMMPERF_LAUNCH(kernel, cores, stream, ...) kernel<<<cores, 0, stream>>>(__VA_ARGS__)
@@ -21,10 +21,14 @@ using AscendC::TPosition;
 
 __aicore__ inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 __aicore__ inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
-__aicore__ inline int64_t padded(int64_t bytes) { return (bytes + kBlockBytes - 1) / kBlockBytes * kBlockBytes; }
+__aicore__ inline int64_t padded(int64_t bytes) {
+  return (bytes + kBlockBytes - 1) / kBlockBytes * kBlockBytes;
+}
 
 // Where `part` of `parts` even shares of `total` starts.
-__aicore__ inline int64_t share_start(int64_t total, int64_t part, int64_t parts) { return total * part / parts; }
+__aicore__ inline int64_t share_start(int64_t total, int64_t part, int64_t parts) {
+  return total * part / parts;
+}
 
 // The event's second pipe waits for all that its first has been given. Queues do this for their own buffers,
 // but never for the scalar pipe.
@@ -61,13 +65,16 @@ __aicore__ inline uint32_t gap_of(const Lines& lines) {
   return lines.lines > 1 ? static_cast<uint32_t>(lines.stride - lines.bytes) : 0;
 }
 
-__aicore__ inline void load(const LocalTensor<uint8_t>& to, const GlobalTensor<uint8_t>& from, const Lines& lines) {
+__aicore__ inline void load(const LocalTensor<uint8_t>& to, const GlobalTensor<uint8_t>& from,
+                            const Lines& lines) {
   AscendC::DataCopyExtParams transfer = transfer_of(lines);
   transfer.srcStride = gap_of(lines);
-  AscendC::DataCopyPad(to, from[lines.offset], transfer, AscendC::DataCopyPadExtParams<uint8_t>(false, 0, 0, 0));
+  AscendC::DataCopyPad(to, from[lines.offset], transfer,
+                       AscendC::DataCopyPadExtParams<uint8_t>(false, 0, 0, 0));
 }
 
-__aicore__ inline void store(const GlobalTensor<uint8_t>& to, const LocalTensor<uint8_t>& from, const Lines& lines) {
+__aicore__ inline void store(const GlobalTensor<uint8_t>& to, const LocalTensor<uint8_t>& from,
+                             const Lines& lines) {
   AscendC::DataCopyExtParams transfer = transfer_of(lines);
   transfer.dstStride = gap_of(lines);
   AscendC::DataCopyPad(to[lines.offset], from, transfer);

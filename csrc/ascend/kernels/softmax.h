@@ -26,11 +26,13 @@ class LogitStream {
   __aicore__ inline LogitStream(AscendC::TPipe& pipe, __gm__ uint8_t* logits, const SoftmaxTiling& tiling,
                                 int64_t begin, int64_t end)
       : tiling_(tiling),
-        memory_(global<uint8_t>(logits, ((tiling.rows - 1) * tiling.row_stride + tiling.columns) * sizeof(T))),
+        memory_(
+            global<uint8_t>(logits, ((tiling.rows - 1) * tiling.row_stride + tiling.columns) * sizeof(T))),
         left_(end - begin) {
     reader_.reserve(pipe, tiling.tile_columns);
     widened_.reserve(pipe, tiling.tile_columns);
-    if (left_ > 0) request(begin / tiles_per_row(tiling), begin % tiles_per_row(tiling) * tiling.tile_columns);
+    if (left_ > 0)
+      request(begin / tiles_per_row(tiling), begin % tiles_per_row(tiling) * tiling.tile_columns);
   }
 
   __aicore__ inline bool has_more() const { return left_ > 0; }

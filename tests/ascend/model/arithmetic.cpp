@@ -87,7 +87,8 @@ void elementwise(Operation operation, Local to, Local a, const Local* b, float s
   const Bytes left = read(a, bytes), right = b ? read(*b, bytes) : left, result = write(to, bytes);
   if (settings.only_counts) return;
   for (int32_t i = 0; i < count; ++i) {
-    put(result.values, i, apply(operation, get<float>(left.values, i), b ? get<float>(right.values, i) : scalar));
+    put(result.values, i,
+        apply(operation, get<float>(left.values, i), b ? get<float>(right.values, i) : scalar));
     put(result.is_defined, i, get<uint32_t>(left.is_defined, i) & get<uint32_t>(right.is_defined, i));
   }
 }
@@ -102,7 +103,8 @@ void reduce(Operation operation, Local to, Local from, Local work, int32_t count
   check(!std::memchr(source.is_defined, 0, count * sizeof(float)), "poison", "a reduction reads padding");
   float total = 0;
   for (int32_t first = 0; first < count; first += kLanes) {
-    const float part = reduce_lanes(operation, source.values, first, count - first < kLanes ? count - first : kLanes);
+    const float part =
+        reduce_lanes(operation, source.values, first, count - first < kLanes ? count - first : kLanes);
     total = first ? apply(operation, total, part) : part;
   }
   std::memset(used.is_defined, 0, work_bytes);
@@ -118,14 +120,16 @@ void cast(Local to, Type to_type, Local from, Type from_type, int mode, int32_t 
         "unmodelled", "this pair of types");
   check(widens ? mode == kNoRounding : mode != kNoRounding || narrow == Type::kHalf, "operand",
         "this cast has no such rounding mode");
-  check(mode <= kToNearestEven || (mode == kTowardsZero && narrow == Type::kBFloat16), "unmodelled", "this rounding");
+  check(mode <= kToNearestEven || (mode == kTowardsZero && narrow == Type::kBFloat16), "unmodelled",
+        "this rounding");
   const uint32_t from_size = widens ? 2 : 4, to_size = widens ? 4 : 2;
   check_apart(to, count * to_size, from, count * from_size);
   const Bytes source = read(from, count * from_size), result = write(to, count * to_size);
   if (settings.only_counts) return;
   for (int32_t i = 0; i < count; ++i) {
     if (widens) {
-      put(result.values, i, (narrow == Type::kHalf ? from_half : from_bfloat16)(get<uint16_t>(source.values, i)));
+      put(result.values, i,
+          (narrow == Type::kHalf ? from_half : from_bfloat16)(get<uint16_t>(source.values, i)));
       put(result.is_defined, i, get<uint16_t>(source.is_defined, i) == 0x0101 ? 0x01010101u : 0u);
     } else {
       const uint16_t rounded = (narrow == Type::kHalf ? to_half : to_bfloat16)(get<float>(source.values, i));
@@ -135,7 +139,8 @@ void cast(Local to, Type to_type, Local from, Type from_type, int mode, int32_t 
   }
 }
 
-void duplicate_words(Local to, uint32_t word, uint64_t lanes, int repeats, int block_stride, int repeat_stride) {
+void duplicate_words(Local to, uint32_t word, uint64_t lanes, int repeats, int block_stride,
+                     int repeat_stride) {
   start(repeats);
   check(block_stride == 1 && repeat_stride == 8, "unmodelled", "a strided Duplicate");
   const Bytes result = write(to, repeats * kLanes * sizeof(word));

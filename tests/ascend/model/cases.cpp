@@ -1,5 +1,6 @@
 // Runs the kernels on the model against plain loops in double precision, on seeded cases.
-// Arguments: copy|softmax, the architecture, the vector cores, the bytes of on-chip buffer. Prints the first fault.
+// Arguments: copy|softmax, the architecture, the vector cores, the bytes of on-chip buffer. Prints the first
+// fault.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -67,7 +68,8 @@ void check_copy(const Chip& chip, const CopyCase& given) {
   const int64_t strides[] = {source_bytes, source_bytes + 3 * size, 0};  // Contiguous, sliced and expanded.
   const int64_t stride = strides[up_to(2)];
   Memory source((given.slabs - 1) * stride + source_bytes), fill(size);
-  for (Memory* memory : {&source, &fill}) std::generate(memory->begin(), memory->end(), [] { return generator(); });
+  for (Memory* memory : {&source, &fill})
+    std::generate(memory->begin(), memory->end(), [] { return generator(); });
   const float scale = given.number == Number::kBytes ? 1 : up_to(1) ? 0.3f : 1.5f;  // The second makes ties.
   if (scale != 1) {
     for (size_t i = 0; i < source.size(); i += size) encode(given.number, normal(), &source[i]);
@@ -80,14 +82,16 @@ void check_copy(const Chip& chip, const CopyCase& given) {
       for (int64_t i = 0; i < run.length * row_bytes; i += size) {
         const uint8_t* from = &source[slab * stride + run.source * row_bytes + i];
         uint8_t* to = &expected[(slab * rows + run.target) * row_bytes + i];
-        scale == 1 ? void(std::memcpy(to, from, size)) : encode(given.number, decode(given.number, from) * scale, to);
+        scale == 1 ? void(std::memcpy(to, from, size))
+                   : encode(given.number, decode(given.number, from) * scale, to);
       }
     }
   }
 
   const CopyShape shape{given.slabs, stride, source_rows, rows, row_bytes};
   CopyPlan plan = plan_copy(chip, shape, runs.data(), runs.size(), given.number, scale);
-  for (size_t i = 0; i < sizeof(plan.tiling.fill); ++i) reinterpret_cast<uint8_t*>(plan.tiling.fill)[i] = fill[i % size];
+  for (size_t i = 0; i < sizeof(plan.tiling.fill); ++i)
+    reinterpret_cast<uint8_t*>(plan.tiling.fill)[i] = fill[i % size];
   pymmperf_copy_segments(nullptr, source.data(), address(plan.pieces), target.data(), &plan.tiling);
   require(target == expected, "result: copy ", cases_run, " differs");
   ++cases_run;
@@ -95,14 +99,15 @@ void check_copy(const Chip& chip, const CopyCase& given) {
 
 void check_copies(const Chip& chip) {
   const std::pair<Number, int64_t> elements[] = {
-      {Number::kBytes, 1},   {Number::kBytes, 2},   {Number::kBytes, 4},   {Number::kBytes, 8},
-      {Number::kBytes, 16},  {Number::kFloat32, 4}, {Number::kFloat16, 2}, {Number::kBFloat16, 2}};
+      {Number::kBytes, 1},  {Number::kBytes, 2},   {Number::kBytes, 4},   {Number::kBytes, 8},
+      {Number::kBytes, 16}, {Number::kFloat32, 4}, {Number::kFloat16, 2}, {Number::kBFloat16, 2}};
   for (const auto& [number, size] : elements) {
     for (int i = 0; i < 12; ++i) {
-      check_copy(chip, {number, size, 1 + up_to(40), 1 + up_to(1) * up_to(6), up_to(40), up_to(30), up_to(9)});
+      check_copy(chip,
+                 {number, size, 1 + up_to(40), 1 + up_to(1) * up_to(6), up_to(40), up_to(30), up_to(9)});
     }
-    check_copy(chip, {number, size, 1, 5000, 3, 5, 2});       // More slabs than one transfer takes.
-    check_copy(chip, {number, size, 3, 1, 3000, 40, 6});      // A long table, over many cores.
+    check_copy(chip, {number, size, 1, 5000, 3, 5, 2});   // More slabs than one transfer takes.
+    check_copy(chip, {number, size, 3, 1, 3000, 40, 6});  // A long table, over many cores.
     check_copy(chip, {number, size, 2053 / size, 3, 4, 90, 60});
   }
   // Several full buffers on every core.
@@ -113,8 +118,8 @@ void check_copies(const Chip& chip) {
 
 void check_close(const char* what, double actual, double expected, double tolerance) {
   const bool is_same = actual == expected || (std::isnan(actual) && std::isnan(expected));
-  require(is_same || std::abs(actual - expected) <= tolerance, "result: ", what, " of case ", cases_run, " is ",
-          actual, ", not ", expected);
+  require(is_same || std::abs(actual - expected) <= tolerance, "result: ", what, " of case ", cases_run,
+          " is ", actual, ", not ", expected);
 }
 
 enum class Logits { kNormal, kRising, kMasked, kOneNaN };
@@ -122,7 +127,9 @@ enum class Logits { kNormal, kRising, kMasked, kOneNaN };
 void check_softmax(const Chip& chip, Number number, int64_t rows, int64_t columns, double cap, Logits kind) {
   const int64_t size = size_of(number), stride = columns + up_to(1) * up_to(5);
   Memory logits(((rows - 1) * stride + columns) * size, 0x11);
-  const auto at = [&](Memory& memory, int64_t row, int64_t column) { return &memory[(row * stride + column) * size]; };
+  const auto at = [&](Memory& memory, int64_t row, int64_t column) {
+    return &memory[(row * stride + column) * size];
+  };
   std::vector<int64_t> labels(rows);
   for (int64_t row = 0; row < rows; ++row) {
     const int64_t choices[] = {up_to(columns - 1), 0, columns - 1, -1, columns, int64_t{1} << 32};
@@ -135,7 +142,9 @@ void check_softmax(const Chip& chip, Number number, int64_t rows, int64_t column
     }
   }
   Memory original = logits;
-  const auto squashed = [&](int64_t row, int64_t column) { return std::tanh(decode(number, at(original, row, column)) / cap); };
+  const auto squashed = [&](int64_t row, int64_t column) {
+    return std::tanh(decode(number, at(original, row, column)) / cap);
+  };
   const auto z = [&](int64_t row, int64_t column) -> double {
     return cap ? cap * squashed(row, column) : decode(number, at(original, row, column));
   };
@@ -162,13 +171,16 @@ void check_softmax(const Chip& chip, Number number, int64_t rows, int64_t column
     check_close("the sum of exps", found[1], exps, (2e-6 + 2 * slack[row]) * exps);
     check_close("the label's logit", found[2], has_label ? z(row, labels[row]) : 0, slack[row]);
     check_close("the sum of logits", found[3], total, 1e-6 * magnitude);
-    const float chosen[] = {float(largest), float(exps > 0 ? 2 / exps : 0), row % 2 ? 0.2f / columns : 0, 1.8f};
+    const float chosen[] = {float(largest), float(exps > 0 ? 2 / exps : 0), row % 2 ? 0.2f / columns : 0,
+                            1.8f};
     std::copy_n(chosen, kValuesPerRow, &factors[row * kValuesPerRow]);
   }
 
   tiling = plan_gradient(chip, shape, cap);
   pymmperf_softmax_gradient(nullptr, logits.data(), address(labels), address(factors), &tiling);
-  const double half_step = number == Number::kFloat32 ? 0x1p-24 : number == Number::kFloat16 ? 0x1p-11 : 0x1p-8;
+  const double half_step = number == Number::kFloat32   ? 0x1p-24
+                           : number == Number::kFloat16 ? 0x1p-11
+                                                        : 0x1p-8;
   const double smallest = number == Number::kFloat16 ? 0x1p-24 : 1e-37;
   for (int64_t row = 0; row < rows; ++row) {
     const float* factor = &factors[row * kValuesPerRow];
@@ -189,7 +201,8 @@ void check_softmax(const Chip& chip, Number number, int64_t rows, int64_t column
 void check_softmaxes(const Chip& chip) {
   for (Number number : kFloats) {
     for (double cap : {0.0, 5.0}) {
-      for (int64_t columns : {1, 7, 53, 512, 1000, 4099}) check_softmax(chip, number, 7, columns, cap, Logits::kNormal);
+      for (int64_t columns : {1, 7, 53, 512, 1000, 4099})
+        check_softmax(chip, number, 7, columns, cap, Logits::kNormal);
       check_softmax(chip, number, 3, 40001, cap, Logits::kMasked);
       check_softmax(chip, number, 2, 20000, cap, Logits::kOneNaN);
     }
@@ -197,8 +210,10 @@ void check_softmaxes(const Chip& chip) {
     check_softmax(chip, number, 2, 3000, 1e6, Logits::kNormal);
   }
   check_softmax(chip, Number::kBFloat16, 1, 262147, 30, Logits::kNormal);
-  check_softmax(chip, Number::kBFloat16, chip.cores + 5, 35000, 0, Logits::kNormal);  // Cores that change rows.
-  check_softmax(chip, Number::kFloat32, 130 * chip.cores + 1, 9, 0, Logits::kNormal);  // Several writes of statistics.
+  check_softmax(chip, Number::kBFloat16, chip.cores + 5, 35000, 0,
+                Logits::kNormal);  // Cores that change rows.
+  check_softmax(chip, Number::kFloat32, 130 * chip.cores + 1, 9, 0,
+                Logits::kNormal);  // Several writes of statistics.
 }
 
 }  // namespace

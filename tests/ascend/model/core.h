@@ -56,6 +56,7 @@ void elementwise(Operation operation, Local to, Local a, const Local* b, float s
 void reduce(Operation operation, Local to, Local from, Local work, int32_t count);
 // `mode` is AscendC's RoundMode.
 void cast(Local to, Type to_type, Local from, Type from_type, int mode, int32_t count);
-void duplicate_words(Local to, uint32_t word, uint64_t lanes, int repeats, int block_stride, int repeat_stride);
+void duplicate_words(Local to, uint32_t word, uint64_t lanes, int repeats, int block_stride,
+                     int repeat_stride);
 
 }  // namespace model

@@ -1,4 +1,5 @@
-// The AscendC calls that the kernels use, on the model. A call or an operand type that A2 lacks does not compile.
+// The AscendC calls that the kernels use, on the model. A call or an operand type that A2 lacks does not
+// compile.
 #pragma once
 
 #include "core.h"
@@ -7,7 +8,8 @@
 #define __global__
 #define __vector__
 #define __gm__
-#define PYMMPERF_LAUNCH(kernel, cores, stream, ...) model::launch_call(cores, stream, [&] { kernel(__VA_ARGS__); })
+#define PYMMPERF_LAUNCH(kernel, cores, stream, ...) \
+  model::launch_call(cores, stream, [&] { kernel(__VA_ARGS__); })
 
 // Without arithmetic, which the scalar pipe does not have for them.
 struct half {
@@ -55,12 +57,14 @@ enum class HardEvent {
 
 template <HardEvent kEvent>
 void SetFlag(int32_t id) {
-  model::set_flag(model::Pipe(int(kEvent) / model::kPipeCount), model::Pipe(int(kEvent) % model::kPipeCount), id);
+  model::set_flag(model::Pipe(int(kEvent) / model::kPipeCount), model::Pipe(int(kEvent) % model::kPipeCount),
+                  id);
 }
 
 template <HardEvent kEvent>
 void WaitFlag(int32_t id) {
-  model::wait_flag(model::Pipe(int(kEvent) / model::kPipeCount), model::Pipe(int(kEvent) % model::kPipeCount), id);
+  model::wait_flag(model::Pipe(int(kEvent) / model::kPipeCount), model::Pipe(int(kEvent) % model::kPipeCount),
+                   id);
 }
 
 template <model::Pipe kPipe>
@@ -82,7 +86,9 @@ struct LocalTensor {
     model::scalar_read((*this)[index].span, &value, sizeof(T));
     return value;
   }
-  void SetValue(uint32_t index, T value) const { model::scalar_write((*this)[index].span, &value, sizeof(T)); }
+  void SetValue(uint32_t index, T value) const {
+    model::scalar_write((*this)[index].span, &value, sizeof(T));
+  }
 };
 
 template <class T>
@@ -96,7 +102,9 @@ struct GlobalTensor {
     model::scalar_read((*this)[index].span, &value, sizeof(T));
     return value;
   }
-  void SetValue(uint64_t index, T value) const { model::scalar_write((*this)[index].span, &value, sizeof(T)); }
+  void SetValue(uint64_t index, T value) const {
+    model::scalar_write((*this)[index].span, &value, sizeof(T));
+  }
 
  private:
   // On integers: a table that travels in the arguments has a null address.
@@ -170,23 +178,25 @@ struct DataCopyPadExtParams {
 template <class T>
 void DataCopyPad(const LocalTensor<T>& to, const GlobalTensor<T>& from, const DataCopyExtParams& copy,
                  const DataCopyPadExtParams<T>&) {
-  model::load(to.span, from.span, {copy.blockCount, copy.blockLen, copy.srcStride, copy.dstStride, sizeof(T)});
+  model::load(to.span, from.span,
+              {copy.blockCount, copy.blockLen, copy.srcStride, copy.dstStride, sizeof(T)});
 }
 
 template <class T>
 void DataCopyPad(const GlobalTensor<T>& to, const LocalTensor<T>& from, const DataCopyExtParams& copy) {
-  model::store(to.span, from.span, {copy.blockCount, copy.blockLen, copy.dstStride, copy.srcStride, sizeof(T)});
+  model::store(to.span, from.span,
+               {copy.blockCount, copy.blockLen, copy.dstStride, copy.srcStride, sizeof(T)});
 }
 
 using Floats = const LocalTensor<float>&;
 
-#define PYMMPERF_BINARY(name, operation)                                                      \
-  inline void name(Floats to, Floats a, Floats b, const int32_t& count) {                     \
-    model::elementwise(model::Operation::operation, to.span, a.span, &b.span, 0, count);      \
+#define PYMMPERF_BINARY(name, operation)                                                 \
+  inline void name(Floats to, Floats a, Floats b, const int32_t& count) {                \
+    model::elementwise(model::Operation::operation, to.span, a.span, &b.span, 0, count); \
   }
-#define PYMMPERF_WITH_SCALAR(name, operation)                                                 \
-  inline void name(Floats to, Floats a, const float& b, const int32_t& count) {               \
-    model::elementwise(model::Operation::operation, to.span, a.span, nullptr, b, count);      \
+#define PYMMPERF_WITH_SCALAR(name, operation)                                            \
+  inline void name(Floats to, Floats a, const float& b, const int32_t& count) {          \
+    model::elementwise(model::Operation::operation, to.span, a.span, nullptr, b, count); \
   }
 PYMMPERF_BINARY(Add, kAdd)
 PYMMPERF_BINARY(Mul, kMultiply)
@@ -215,9 +225,10 @@ void Cast(const LocalTensor<To>& to, const LocalTensor<From>& from, const RoundM
   model::cast(to.span, model::kTypeOf<To>, from.span, model::kTypeOf<From>, int(mode), count);
 }
 
-inline void Duplicate(const LocalTensor<uint32_t>& to, const uint32_t& word, uint64_t lanes[], uint8_t repeats,
-                      uint16_t block_stride, uint8_t repeat_stride) {
-  if (lanes[1] != 0 || lanes[0] == 0) model::fault("operand", "a 32-bit mask has its lanes in the first word");
+inline void Duplicate(const LocalTensor<uint32_t>& to, const uint32_t& word, uint64_t lanes[],
+                      uint8_t repeats, uint16_t block_stride, uint8_t repeat_stride) {
+  if (lanes[1] != 0 || lanes[0] == 0)
+    model::fault("operand", "a 32-bit mask has its lanes in the first word");
   model::duplicate_words(to.span, word, lanes[0], repeats, block_stride, repeat_stride);
 }
 

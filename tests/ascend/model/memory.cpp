@@ -30,12 +30,14 @@ void touch(Global span, uint64_t skipped, uint64_t bytes, bool writes, bool is_c
   if (settings.only_counts) return;
   // A scalar store goes to the core's own cache, which later writes back the whole line.
   const uint64_t unit = writes && is_cached ? kCacheLine : 1;
-  accesses.push_back({start / unit * unit, (start + bytes + unit - 1) / unit * unit, running_core, writes, is_cached});
+  accesses.push_back(
+      {start / unit * unit, (start + bytes + unit - 1) / unit * unit, running_core, writes, is_cached});
 }
 
 // Nothing orders cores against each other, nor two stores of one core.
 void check_sharing() {
-  std::sort(accesses.begin(), accesses.end(), [](const Access& a, const Access& b) { return a.start < b.start; });
+  std::sort(accesses.begin(), accesses.end(),
+            [](const Access& a, const Access& b) { return a.start < b.start; });
   std::vector<Access> writes;
   for (const Access& access : accesses) {
     if (!access.writes) continue;

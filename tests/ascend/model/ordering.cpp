@@ -50,7 +50,8 @@ void merge(Clock& into, const Clock& other) {
   for (int pipe = 0; pipe < kPipeCount; ++pipe) into[pipe] = std::max(into[pipe], other[pipe]);
 }
 
-// The scalar pipe hands out every instruction, so what it has waited for has finished. Its own stores have not.
+// The scalar pipe hands out every instruction, so what it has waited for has finished. Its own stores have
+// not.
 void catch_up(Pipe pipe) {
   Clock waited_for = core.known[kScalar];
   if (pipe != kScalar) waited_for[kScalar] = 0;
@@ -79,7 +80,8 @@ Bytes access(Local span, uint64_t bytes, uint32_t alignment, bool writes) {
   if (settings.only_counts) return {};
   for (uint64_t index = span.offset / kBlock; index * kBlock < span.offset + bytes; ++index) {
     Block& block = core.blocks[index];
-    check_finished(block.written, writes ? " may write before the write of " : " may read before the write of ");
+    check_finished(block.written,
+                   writes ? " may write before the write of " : " may read before the write of ");
     if (writes) check_finished(block.read, " may write before the read of ");
     (writes ? block.written : block.read)[core.current] = core.issued[core.current];
   }
@@ -100,7 +102,9 @@ QueueBuffer& buffer_at(Queue& queue, Local span) {
 
 }  // namespace
 
-void fault(const char* kind, const char* detail) { throw std::runtime_error(std::string(kind) + ": " + detail); }
+void fault(const char* kind, const char* detail) {
+  throw std::runtime_error(std::string(kind) + ": " + detail);
+}
 
 void start_core() { core = {}; }
 
