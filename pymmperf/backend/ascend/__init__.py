@@ -12,7 +12,7 @@ from pymmperf.backend.library import NativeUnavailableError
 
 
 def fingerprint(device: torch.device) -> dict[str, str]:
-    soc = toolkit.soc_of(device)
+    soc = toolkit.soc_of_cards()
     facts = {"SoC": soc.name, "generation": soc.generation, **build.target(soc).required_stamp()}
     if simulator := os.environ.get("PYMMPERF_SIMULATED_NPU"):
         facts["simulated"] = simulator
@@ -20,7 +20,7 @@ def fingerprint(device: torch.device) -> dict[str, str]:
 
 
 def load(device: torch.device) -> Kernels:
-    soc = toolkit.soc_of(device)
+    soc = toolkit.soc_of_cards()
     host = loader.load()  # It defines the operators.
     path = library.find_or_build(build.target(soc))
     try:

@@ -36,7 +36,7 @@ def target(soc: toolkit.Soc) -> library.Target:
 def soc_to_build_for() -> toolkit.Soc:
     """The card's, or on a machine without one, the one that SOC_VERSION names."""
     try:
-        return toolkit.soc_of(torch.device("npu"))
+        return toolkit.soc_of_cards()
     except NativeUnavailableError as error:
         if name := os.environ.get("SOC_VERSION"):
             return toolkit.soc_named(name)

@@ -49,12 +49,12 @@ def soc_named(name: str) -> Soc:
     raise NativeUnavailableError(f"{name!r} is not an Ascend chip that pymmperf knows, such as Ascend910B3.")
 
 
-def soc_of(device: torch.device) -> Soc:
+def soc_of_cards() -> Soc:
+    """All cards of a host are alike."""
     npu = getattr(torch, "npu", None)
     if npu is None or not npu.is_available():
         raise NativeUnavailableError("No NPU is available: torch_npu is not imported, or it finds no card.")
-    # All cards of a host are alike, and asking for the current one would set up a context on card 0.
-    return soc_named(npu.get_device_name(device.index or 0))
+    return soc_named(npu.get_device_name(0))  # With no index, this would set up a context on card 0.
 
 
 def torch_npu_home() -> Path:
