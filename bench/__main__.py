@@ -19,6 +19,7 @@ from bench import (
     report,
     segments,
     sequence,
+    small_calls,
     summary,
 )
 from bench.card import Card
@@ -58,6 +59,7 @@ def _cpu_cases(options: argparse.Namespace) -> list[tuple[str, Any]]:
         *balance.cases(size_lists),
         *compat.cases(),
         *segments.cases(),
+        *small_calls.cases(),
         *sequence.cases(),
         *cross_entropy.cases(),
     ]

@@ -18,7 +18,7 @@ _TORCH_CHUNK_SIZES = (128, 256, 512, 1024, 2048)
 Problem = tuple[Tensor, Tensor, Tensor]  # hidden, weight, labels
 
 
-def _random_problem(tokens: int, width: int, vocabulary: int, ignored: float, dtype: torch.dtype) -> Problem:
+def random_problem(tokens: int, width: int, vocabulary: int, ignored: float, dtype: torch.dtype) -> Problem:
     torch.manual_seed(0)
     labels = torch.randint(vocabulary, (tokens,))
     labels[torch.randperm(tokens)[: round(ignored * tokens)]] = -100
@@ -92,6 +92,6 @@ def cases() -> Iterator[tuple[str, partial[Case]]]:
     for shape in ((2048, 896, 32_000), (1024, 896, 151_936)):
         for ignored in (0.0, 0.7):
             name = "loss fp32 {}x{}x{} ".format(*shape) + f"{ignored:.0%} ignored"
-            yield name, partial(_case, partial(_random_problem, *shape, ignored, torch.float32))
-    yield "loss bf16 2048x896x32000", partial(_case, partial(_random_problem, 2048, 896, 32_000, 0.0, torch.bfloat16))
+            yield name, partial(_case, partial(random_problem, *shape, ignored, torch.float32))
+    yield "loss bf16 2048x896x32000", partial(_case, partial(random_problem, 2048, 896, 32_000, 0.0, torch.bfloat16))
     yield "loss fp32 2048 real tokens, SmolLM2-135M", partial(_case, partial(_real_problem, 2048))
