@@ -8,8 +8,6 @@
 namespace pymmperf::cpu {
 namespace {
 
-constexpr int64_t kLogitsPerThread = 16384;
-
 char* row_of(const at::Tensor& matrix, int64_t row) {
   return static_cast<char*>(matrix.data_ptr()) + row * matrix.stride(0) * matrix.element_size();
 }

@@ -7,6 +7,9 @@
 
 namespace pymmperf::cpu {
 
+// Fewer are not worth another thread.
+constexpr int64_t kLogitsPerThread = 16384;
+
 const InstructionSet& instruction_set();
 
 // Throws for anything but fp32, fp64, bf16 and fp16.

@@ -27,6 +27,11 @@ def check_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a dense, unquantised tensor, got {kind}")
 
 
+def is_traced(x: Tensor) -> bool:
+    """Whether `x` may have no data, so that work on it has to go through an operator."""
+    return torch.compiler.is_compiling() or type(x) not in (Tensor, torch.nn.Parameter)
+
+
 def has_tangent(x: Tensor) -> bool:
     """Whether forward-mode differentiation is following `x`. A kernel would drop the tangent silently."""
     return forward_ad.unpack_dual(x).tangent is not None

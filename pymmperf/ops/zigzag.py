@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from pymmperf.backend.flag import native_module, requested_backend
-from pymmperf.ops.checks import as_float, as_int, as_world_size, check_tensor, holds, wrap_dim
+from pymmperf.ops.checks import as_float, as_int, as_world_size, check_tensor, holds, is_traced, wrap_dim
 from pymmperf.ops.segments import tables
-from pymmperf.ops.segments.copy import copy_segments, is_traced
+from pymmperf.ops.segments.copy import copy_segments
 
 _SCALABLE = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64, torch.complex128)
 

@@ -5,20 +5,25 @@ and hands them over. Per-token losses, fp16 (whose loss scale arrives only in ba
 pass run the chunk loop again (four products).
 """
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from pymmperf.ops.checks import has_tangent
+from pymmperf.ops.checks import has_tangent, is_traced
 from pymmperf.ops.cross_entropy.chunks import Settings, run_chunks
 from pymmperf.ops.cross_entropy.head import accumulation_dtype
 from pymmperf.ops.cross_entropy.shards import VocabularyShard
+from pymmperf.ops.cross_entropy.small import is_small, small_loss
+
+_Run = Callable[..., tuple[Tensor, ...]]
 
 
-def _implementation(
+def _in_chunks(
     hidden: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -36,6 +41,19 @@ def _implementation(
     return loss, *[hidden.new_empty(0) if gradient is None else gradient for gradient in gradients]
 
 
+def _at_once(*inputs: Any) -> tuple[Tensor, ...]:
+    try:
+        return small_loss(*inputs)
+    except IndexError:
+        pass
+    return _in_chunks(*inputs)  # Which says where the bad label is.
+
+
+def _implementation(*inputs: Any) -> tuple[Tensor, ...]:
+    hidden, weight, _, labels, _, _, _, *settings = inputs
+    return (_at_once if is_small(hidden, weight, labels, Settings(*settings)) else _in_chunks)(*inputs)
+
+
 def _fake(*inputs: Any) -> tuple[Tensor, ...]:
     hidden, weight, bias, labels, _, _, wanted, *rest = inputs
     settings = Settings(*rest)
@@ -46,34 +64,47 @@ def _fake(*inputs: Any) -> tuple[Tensor, ...]:
     return loss, *[tensor.new_empty(tensor.shape) if want else hidden.new_empty(0) for tensor, want in operands]
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...], recompute: _Run) -> None:
     # Saved like any activation, so that checkpointing and offloading can free the gradients too.
     ctx.save_for_backward(*inputs[:5], *output[1:])
-    ctx.ready, ctx.settings, ctx.recompute = inputs[6], inputs[7:], _operator
+    ctx.ready, ctx.settings, ctx.recompute = inputs[6], inputs[7:], recompute
+
+
+def _gradients(ctx: Any, upstream: Tensor) -> list[Tensor | None]:
+    """Of hidden, weight and bias."""
+    needed, saved, ready = ctx.needs_input_grad[:3], ctx.saved_tensors, ctx.ready
+    inputs, gradients = saved[:5], saved[5:]
+    if any(map(operator.gt, needed, ready)):
+        with torch.no_grad():
+            gradients = ctx.recompute(*inputs, upstream, list(needed), *ctx.settings)[1:]
+    elif type(upstream) is not Tensor:  # Being traced: the compiler decides which buffers to reuse.
+        gradients = [gradient * upstream.detach() for gradient in gradients]
+    else:
+        # Autograd adopts these aliases as `.grad` without a copy, so a second backward has to recompute.
+        gradients = [gradient.data if need else None for gradient, need in zip(gradients, needed, strict=True)]
+        ctx.ready = [False] * 3
+        if not upstream.is_cpu or upstream.item() != 1:
+            for gradient in compress(gradients, needed):
+                gradient.mul_(upstream.detach())
+        if not torch.is_grad_enabled():
+            return gradients
+    if torch.is_grad_enabled():
+        gradients = [
+            need and _FirstDerivativeOnly.apply(gradient, upstream, *inputs[:3])
+            for gradient, need in zip(gradients, needed, strict=True)
+        ]
+    return [gradient if need else None for gradient, need in zip(gradients, needed, strict=True)]
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    _remember(ctx, inputs, output, _operator)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
 def _backward(ctx: Any, upstream: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    no_gradients = [None] * (4 + len(ctx.settings))
-    if upstream is None:
-        return None, None, None, *no_gradients
-    needed = list(ctx.needs_input_grad[:3])
-    saved = ctx.saved_tensors
-    inputs, gradients = saved[:5], saved[5:]
-    with torch.no_grad():
-        if any(need and not ready for need, ready in zip(needed, ctx.ready, strict=True)):
-            gradients = ctx.recompute(*inputs, upstream, needed, *ctx.settings)[1:]
-        elif type(upstream) is not Tensor:  # Being traced: the compiler decides which buffers to reuse.
-            gradients = [gradient * upstream for gradient in gradients]
-        else:
-            # Autograd adopts these aliases as `.grad` without a copy, so a second backward has to recompute.
-            gradients, ctx.ready = [gradient.data for gradient in gradients], [False] * 3
-            if not upstream.is_cpu or upstream.item() != 1:
-                gradients = [gradient.mul_(upstream) for gradient in gradients]
-    if torch.is_grad_enabled():
-        gradients = [_FirstDerivativeOnly.apply(gradient, upstream, *inputs[:3]) for gradient in gradients]
-    return *[gradient if need else None for gradient, need in zip(gradients, needed, strict=True)], *no_gradients
+    gradients = [None] * 3 if upstream is None else _gradients(ctx, upstream)
+    return *gradients, *[None] * (4 + len(ctx.settings))
 
 
 class _FirstDerivativeOnly(torch.autograd.Function):
@@ -104,20 +135,19 @@ torch.library.register_autograd(_NAME, _backward, setup_context=_setup_context)
 _operator = torch.ops.pymmperf.linear_cross_entropy.default
 
 
-class _ShardedLoss(torch.autograd.Function):
-    """The operator with one more input, which no schema can carry."""
+class _EagerLoss(torch.autograd.Function):
+    """The operator without the dispatcher, which cannot carry a shard and costs more than a small loss."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs_and_shard: Any) -> tuple[Tensor, ...]:
-        inputs, run = inputs_and_shard[:-1], partial(_implementation, shard=inputs_and_shard[-1])
+    def forward(ctx: Any, hidden: Tensor, weight: Any, bias: Any, work: tuple[_Run, tuple[Any, ...]]) -> Tensor:
+        run, inputs = work
         output = run(*inputs)
-        _setup_context(ctx, inputs, output)
-        ctx.recompute = run
-        return output
+        _remember(ctx, inputs, output, run)
+        return output[0]
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        return *_backward(ctx, *upstream), None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gradients(ctx, upstream), None
 
 
 def differentiable_loss(
@@ -131,10 +161,16 @@ def differentiable_loss(
 ) -> Tensor:
     """Of checked arguments. With no `weight`, `hidden` is the logits."""
     operands = (hidden, weight, bias)
-    if any(tensor is not None and has_tangent(tensor) for tensor in (*operands, token_weights)):
-        raise NotImplementedError("linear_cross_entropy does not support forward-mode differentiation")
-    dtypes = [settings.operand_dtype, *[tensor.dtype for tensor in operands if tensor is not None]]
-    in_forward = torch.is_grad_enabled() and settings.reduction != "none" and torch.float16 not in dtypes
+    in_forward = torch.is_grad_enabled() and settings.reduction != "none" and settings.operand_dtype != torch.float16
+    for tensor in (*operands, token_weights):
+        if tensor is not None and has_tangent(tensor):
+            raise NotImplementedError("linear_cross_entropy does not support forward-mode differentiation")
+    for tensor in operands:
+        in_forward = in_forward and (tensor is None or tensor.dtype != torch.float16)
     wanted = [in_forward and tensor is not None and tensor.requires_grad for tensor in operands]
     inputs = hidden, weight, bias, labels, token_weights, None, wanted, *settings
-    return (_operator(*inputs) if shard is None else _ShardedLoss.apply(*inputs, shard))[0]
+    if shard is not None:
+        return _EagerLoss.apply(*operands, (partial(_in_chunks, shard=shard), inputs))
+    if not is_traced(hidden) and is_small(hidden, weight, labels, settings):
+        return _EagerLoss.apply(*operands, (_at_once, inputs))
+    return _operator(*inputs)[0]

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from pymmperf.backend.flag import requested_backend
-from pymmperf.ops.checks import INT64_MAX, Integers, as_int, check_choice, check_real, check_tensor, wrap_dim
+from pymmperf.ops.checks import INT64_MAX, Integers, as_int, check_choice, check_real, check_tensor, is_traced, wrap_dim
 from pymmperf.ops.segments import tables
-from pymmperf.ops.segments.copy import copy_segments, is_traced
+from pymmperf.ops.segments.copy import copy_segments
 
 
 def take_segments(x: Tensor, starts: Integers, lengths: Integers, *, dim: int = 0) -> Tensor:

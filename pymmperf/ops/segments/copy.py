@@ -7,15 +7,10 @@ import torch
 from torch import Tensor
 
 from pymmperf.backend.flag import device_kernels, native_module
-from pymmperf.ops.checks import has_tangent
+from pymmperf.ops.checks import has_tangent, is_traced
 from pymmperf.ops.segments import fallback
 
 _DOUBLES = (torch.float64, torch.complex128)
-
-
-def is_traced(x: Tensor) -> bool:
-    """Whether `x` may have no data, so that work on it has to go through an operator."""
-    return torch.compiler.is_compiling() or type(x) not in (Tensor, torch.nn.Parameter)
 
 
 def _copy(
@@ -70,11 +65,13 @@ class _EagerCopy(torch.autograd.Function):
     """The operator without its trips through the dispatcher, which cost more than a small copy."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        _setup_context(ctx, inputs, None)
-        return _copy(*inputs)
+    def forward(ctx: Any, x: Tensor, arguments: tuple[Any, ...]) -> Tensor:
+        _setup_context(ctx, (x, *arguments), None)
+        return _copy(x, *arguments)
 
-    backward = staticmethod(_backward)
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return copy_segments(gradient, *ctx.opposite), None
 
 
 def copy_segments(x: Tensor, *arguments: Any) -> Tensor:
@@ -82,5 +79,5 @@ def copy_segments(x: Tensor, *arguments: Any) -> Tensor:
     if is_traced(x):
         return _operator(x, *arguments)
     if x.requires_grad or has_tangent(x):  # The Function has no jvp, so torch refuses a tangent.
-        return _EagerCopy.apply(x, *arguments)
+        return _EagerCopy.apply(x, arguments)
     return _copy(x, *arguments)

@@ -1,0 +1,27 @@
+"""Small problems on the CPU, which the native library does in one call rather than through the chunk loop."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pymmperf.backend.flag import native_module
+from pymmperf.ops.cross_entropy.chunks import Settings, logit_columns
+
+# Beyond this many values in the operands and the logits, the loop's fixed cost is a small share of the time.
+MOST_VALUES = 1 << 20
+# A value, its gradient, and their copies in another dtype or layout.
+_BYTES_PER_VALUE = 48
+
+
+def is_small(hidden: Tensor, weight: Tensor | None, labels: Tensor, settings: Settings) -> bool:
+    columns = logit_columns(hidden, weight)
+    values = hidden.numel() + labels.numel() * (columns + 1) + (0 if weight is None else weight.numel()) + columns
+    fits = values <= MOST_VALUES and values * _BYTES_PER_VALUE <= settings.workspace_bytes
+    return fits and columns > 0 and hidden.is_cpu and native_module(settings.backend) is not None
+
+
+def small_loss(*inputs: Any) -> tuple[Tensor, ...]:
+    """Of the loss operator's inputs. Raises IndexError for a label outside the vocabulary."""
+    *arguments, _, operand_dtype, _ = inputs
+    return torch.ops.pymmperf_native.small_loss.default(*arguments, operand_dtype)
