@@ -15,7 +15,6 @@ from pymmperf.loss.modes import GLOBAL_MODES, MODES, Targets, make_targets
 from pymmperf.loss.reshard import deal_tokens
 from pymmperf.loss.vocabulary import AgreedHead, Operands, agree_on_head, needs_gradient
 from pymmperf.ops.checks import Integers, as_float, first_true
-from pymmperf.ops.cross_entropy import DEFAULT_WORKSPACE_BYTES
 from pymmperf.ops.cross_entropy.arguments import checked_settings
 from pymmperf.ops.cross_entropy.chunks import Settings
 from pymmperf.ops.cross_entropy.head import accumulation_dtype
@@ -49,7 +48,7 @@ def causal_lm_loss(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     softcap: float | None = None,
-    workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
+    workspace_bytes: int | None = None,
     vocab_group: GroupLike = None,
 ) -> tuple[Tensor, Tensor]:
     """The next-token loss of one micro-batch, from hidden states or from logits.

@@ -9,7 +9,6 @@ from pymmperf.comm.collectives import as_bytes
 from pymmperf.comm.groups import GroupLike
 from pymmperf.loss.vocabulary import Operands, agree_on_head
 from pymmperf.ops.checks import check_tensor
-from pymmperf.ops.cross_entropy import DEFAULT_WORKSPACE_BYTES
 from pymmperf.ops.cross_entropy.arguments import check_head, check_tokens, checked_settings, is_dtensor
 from pymmperf.ops.cross_entropy.autograd import differentiable_loss
 from pymmperf.ops.cross_entropy.chunks import Settings
@@ -27,7 +26,7 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     softcap: float | None = None,
-    workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
+    workspace_bytes: int | None = None,
     vocab_group: GroupLike = None,
 ) -> Tensor:
     """The cross-entropy of `hidden @ weight.T + bias`, computed a chunk of tokens at a time.
@@ -48,7 +47,7 @@ def linear_cross_entropy(
         z_loss: adds `z_loss * logsumexp(logits) ** 2` to each token's loss.
         softcap: first replaces the logits by `softcap * tanh(logits / softcap)`.
         workspace_bytes: bounds the memory used beyond the inputs, their gradients and, for a 16-bit weight, an
-            fp32 accumulator of its size.
+            fp32 accumulator of its size. The default is 2 GiB on a GPU or an NPU, and 256 MiB elsewhere.
         vocab_group: the ranks that hold the rows of `weight` and `bias`, in rank order and in any sizes. They pass
             the same tokens, and each gets the whole loss and the whole gradient of `hidden`. A `weight` that is a
             DTensor sharded on dim 0 needs no group. None means that the head is whole.
@@ -68,7 +67,7 @@ def linear_cross_entropy(
 def logits_cross_entropy(logits: Tensor, labels: Tensor, token_weights: Tensor, ignore_index: int) -> Tensor:
     """The weighted sum, from finished logits [..., V]."""
     check_tokens(logits, labels, token_weights)
-    settings = checked_settings(logits, None, None, "sum", ignore_index, 0.0, 0.0, None, DEFAULT_WORKSPACE_BYTES)
+    settings = checked_settings(logits, None, None, "sum", ignore_index, 0.0, 0.0, None, None)
     return differentiable_loss(logits, None, None, labels, token_weights, settings)
 
 

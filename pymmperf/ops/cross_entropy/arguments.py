@@ -5,6 +5,7 @@ from torch import Tensor
 
 from pymmperf.backend.flag import requested_backend
 from pymmperf.ops.checks import as_float, as_int, check_tensor, same_shape
+from pymmperf.ops.cross_entropy import default_workspace_bytes
 from pymmperf.ops.cross_entropy.chunks import Settings
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -20,7 +21,7 @@ def checked_settings(
     label_smoothing: float,
     z_loss: float,
     softcap: float | None,
-    workspace_bytes: int,
+    workspace_bytes: int | None,
 ) -> Settings:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
@@ -30,6 +31,8 @@ def checked_settings(
         raise ValueError(f"z_loss must not be negative, got {z_loss}")
     if softcap is not None and not 1e-30 < (softcap := as_float("softcap", softcap)) < 1e30:
         raise ValueError(f"softcap must be None or between 1e-30 and 1e30, got {softcap}")
+    if workspace_bytes is None:
+        workspace_bytes = default_workspace_bytes(hidden.device)
     return Settings(
         reduction,
         as_int("ignore_index", ignore_index),

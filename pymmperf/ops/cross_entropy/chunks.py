@@ -19,6 +19,8 @@ _VALUES_PER_ROW = 48
 _COPIES_PER_HIDDEN_ROW = 5
 # By this length, reading the weight once a chunk is a negligible part of the work.
 _MOST_ROWS = 16384
+# An accelerator multiplies in tiles of up to this many rows, and a partly filled tile costs as much as a full one.
+_PRODUCT_TILE_ROWS = 256
 
 
 class Settings(NamedTuple):
@@ -54,6 +56,8 @@ def run_chunks(
     most_rows = most_chunk_rows(hidden, weight, labels.numel(), settings) if shard is None else shard.most_chunk_rows
     chunk_count = max(1, -(-tokens.count // most_rows))  # The fewest: each chunk reads the whole weight twice.
     chunk_rows = max(1, -(-tokens.count // chunk_count))
+    if not hidden.is_cpu and (in_whole_tiles := chunk_rows + -chunk_rows % _PRODUCT_TILE_ROWS) <= most_rows:
+        chunk_rows = in_whole_tiles
     per_token = settings.reduction == "none"
     loss = hidden.new_zeros(labels.shape if per_token else (chunk_count,), dtype=dtype)
     wants_hidden, wants_weight, wants_bias = wanted

@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from pymmperf.ops.cross_entropy.wide_product import add_wide_product_, has_wide_product
 from pymmperf.ops.cross_entropy.workspace import Workspace
 
 # A converted tile of the weight should still be in the CPU's cache when its product reads it.
@@ -46,12 +47,13 @@ class Head:
         self._sum_dtype = accumulation_dtype(operand_dtype)
         self._bias = None if bias is None else self.as_operand("bias", bias)
         self._converts = not (weight.dtype == operand_dtype == self.dtype and weight.is_contiguous())
+        self._has_wide_product = has_wide_product(self.dtype, weight.device)
         self.weight_gradient: Tensor | None = None
         self.bias_gradient: Tensor | None = None
 
         vocabulary, width = weight.shape
         self._tile_rows, self.tile_bytes = vocabulary, 0
-        if self._converts or self.dtype != self._sum_dtype:
+        if self._converts or not self._adds_directly(self._sum_dtype):
             elements = tile_bytes // _BYTES_PER_TILE_ELEMENT
             elements = min(elements, _CPU_TILE_ELEMENTS) if weight.is_cpu else elements
             rows = max(1, elements // max(width, 1))
@@ -61,6 +63,10 @@ class Head:
     def as_operand(self, name: str, tensor: Tensor) -> Tensor:
         """Rounded as autocast would round it, in the dtype of the products."""
         return self._workspace.cast(name, self._workspace.cast(name, tensor, self._operand_dtype), self.dtype)
+
+    def _adds_directly(self, total_dtype: torch.dtype) -> bool:
+        """Whether a product can write into a sum of that dtype."""
+        return total_dtype == self.dtype or (self._has_wide_product and total_dtype == torch.float32)
 
     def _spans(self) -> Iterator[slice]:
         return (slice(start, start + self._tile_rows) for start in range(0, len(self._weight), self._tile_rows))
@@ -72,6 +78,9 @@ class Head:
     def _accumulate(self, name: str, total: Tensor, left: Tensor, right: Tensor, overwrite: bool) -> None:
         if left.dtype == total.dtype:
             total.addmm_(left, right, beta=0 if overwrite else 1)
+            return
+        if self._adds_directly(total.dtype):
+            add_wide_product_(total, left, right, overwrite)
             return
         product = torch.mm(left, right, out=self._workspace.buffer(name, total.shape, left.dtype))
         if overwrite:
@@ -91,7 +100,9 @@ class Head:
 
     def hidden_gradient(self, logit_gradient: Tensor, dtype: torch.dtype) -> Tensor:
         name, shape = "hidden gradient", (len(logit_gradient), self._weight.shape[1])
-        total = self._workspace.buffer(name, shape, self._sum_dtype)
+        # A single product has nothing to accumulate.
+        is_one_product = not self._converts and dtype == self.dtype
+        total = self._workspace.buffer(name, shape, dtype if is_one_product else self._sum_dtype)
         for span, tile in self._weight_tiles():
             self._accumulate(name, total, logit_gradient[:, span], tile, overwrite=span.start == 0)
         return self._workspace.cast(name, total, dtype)
@@ -103,7 +114,7 @@ class Head:
         if total is None:
             # A single chunk has nothing to accumulate.
             total = self._workspace.allocate(weight.shape, weight.dtype if is_last else self._sum_dtype)
-        for span in [slice(None)] if total.dtype == self.dtype else self._spans():
+        for span in [slice(None)] if self._adds_directly(total.dtype) else self._spans():
             self._accumulate("tile", total[span], logit_gradient[:, span].T, hidden, overwrite=is_first)
         if is_last and total.dtype != weight.dtype:
             total = self._workspace.allocate(weight.shape, weight.dtype).copy_(total)
