@@ -5,13 +5,16 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 CXX_FILES = $(shell find csrc -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test bench lint format native
+.PHONY: demo test test-cuda bench lint format native
 
 demo: native
 	$(BIN)/python examples/train_vlm.py $(ARGS)
 
 test: $(VENV)/dev-installed native
 	$(BIN)/python -m pytest $(ARGS)
+
+test-cuda: $(VENV)/triton-installed native
+	PYTHONPATH=$(abspath $(VENV))/triton-site $(BIN)/python -m pytest tests/cuda $(ARGS)
 
 bench: native
 	$(BIN)/python -m bench $(ARGS)
@@ -38,4 +41,10 @@ $(VENV)/demo-installed: requirements-demo.txt pyproject.toml
 
 $(VENV)/dev-installed: requirements-dev.txt $(VENV)/demo-installed
 	$(INSTALL) -r requirements-dev.txt
+	touch $@
+
+# In a folder of its own, because torch and transformers behave differently once they can import Triton.
+$(VENV)/triton-installed: requirements-cuda.txt $(VENV)/dev-installed
+	rm -rf $(VENV)/triton-site
+	$(INSTALL) --no-deps --target $(VENV)/triton-site -r requirements-cuda.txt
 	touch $@

@@ -1,0 +1,79 @@
+"""Checking the arguments of the softmax kernels, and launching them."""
+
+import torch
+from torch import Tensor
+
+from pymmperf.backend.cuda.launch import THREADS, VECTOR_BYTES, arithmetic_type, check_device, float_bits, launch
+from pymmperf.backend.cuda.softmax_kernels import gradient_kernel, statistics_kernel
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+# Columns are counted in 32 bits, up to a tile past the row's end.
+_MOST_COLUMNS = 1 << 30
+# Two vectors for each thread need 32 registers, few enough for a multiprocessor to run all the threads it can.
+_VECTORS_PER_TILE = 2 * THREADS
+
+
+def statistics(logits: Tensor, labels: Tensor, softcap: float) -> Tensor:
+    _check_rows(logits, labels, softcap)
+    rows, columns = logits.shape
+    result = logits.new_empty(rows, 4, dtype=_accumulation_dtype(logits))
+    if rows:
+        launch(
+            statistics_kernel,
+            rows,
+            *(logits, labels, result, logits.stride(0), columns, float_bits(softcap)),
+            WIDE=arithmetic_type(logits.dtype),
+            LOWEST=torch.finfo(result.dtype).min,
+            CAPPED=softcap != 0,
+            THREADS=THREADS,
+            VECTORS=_VECTORS_PER_TILE,
+            WIDTH=VECTOR_BYTES // logits.element_size(),
+        )
+    return result
+
+
+def gradient_(logits: Tensor, labels: Tensor, factors: Tensor, softcap: float) -> None:
+    _check_rows(logits, labels, softcap)
+    rows, columns = logits.shape
+    _check_beside(logits, "factors", factors, _accumulation_dtype(logits), [rows, 4])
+    tile = _VECTORS_PER_TILE * VECTOR_BYTES // logits.element_size()
+    tiles_per_row = -(-columns // tile)
+    if rows:
+        launch(
+            gradient_kernel,
+            rows * tiles_per_row,
+            *(logits, labels, factors, logits.stride(0), columns, float_bits(softcap), tiles_per_row),
+            WIDE=arithmetic_type(logits.dtype),
+            CAPPED=softcap != 0,
+            THREADS=THREADS,
+            TILE=tile,
+        )
+
+
+def _accumulation_dtype(logits: Tensor) -> torch.dtype:
+    return torch.promote_types(logits.dtype, torch.float32)
+
+
+def _check_rows(logits: Tensor, labels: Tensor, softcap: float) -> None:
+    check_device("logits", logits)
+    if logits.dtype not in _FLOATS:
+        raise TypeError(f"logits must be fp32, bf16, fp16 or fp64, got {logits.dtype}")
+    if logits.dim() != 2 or not 0 < logits.shape[1] <= _MOST_COLUMNS:
+        raise ValueError(f"logits must be [rows, 0 < columns <= 2**30], got {list(logits.shape)}")
+    rows, columns = logits.shape
+    if (columns > 1 and logits.stride(1) != 1) or (rows > 1 and logits.stride(0) < columns):
+        raise ValueError(
+            f"each row of logits must be contiguous and apart from the others, got strides {list(logits.stride())}"
+        )
+    _check_beside(logits, "labels", labels, torch.int64, [rows])
+    if not softcap >= 0:
+        raise ValueError(f"softcap must not be negative, got {softcap}")
+
+
+def _check_beside(logits: Tensor, name: str, tensor: Tensor, dtype: torch.dtype, shape: list[int]) -> None:
+    if tensor.dtype != dtype:
+        raise TypeError(f"{name} must be {dtype}, got {tensor.dtype}")
+    if list(tensor.shape) != shape or not tensor.is_contiguous():
+        raise ValueError(f"{name} must be a contiguous {shape}, got {list(tensor.shape)}")
+    if tensor.device != logits.device:
+        raise ValueError(f"{name} is on {tensor.device}, but logits is on {logits.device}")

@@ -1,0 +1,132 @@
+"""The Triton segment copy, against copying one row at a time on the host."""
+
+import random
+
+import pytest
+import torch
+
+import pymmperf
+from pymmperf.backend.cuda import segments
+from tests.helpers import assert_same_bits
+
+DTYPES = [
+    *(torch.bool, torch.uint8, torch.float8_e4m3fn, torch.int16, torch.bfloat16, torch.float16, torch.float32),
+    *(torch.int64, torch.float64, torch.complex64, torch.complex128),
+]
+
+
+def row_by_row(x, runs, dim, rows, fill):
+    x = x.cpu().resolve_conj().resolve_neg()
+    result = torch.full((*x.shape[:dim], rows, *x.shape[dim + 1 :]), fill, dtype=x.dtype)
+    for source, target, length in runs:
+        for row in range(length):
+            result.select(dim, target + row).copy_(x.select(dim, source + row))
+    return result
+
+
+def random_view(rng, dtype, device):
+    shape = [rng.choice([1, 2, 3, 4, 8, 16, 24]) for _ in range(rng.randint(1, 3))]
+    steps, margins = [[rng.choice(choices) for _ in shape] for choices in ([1, 1, 1, 2], [0, 0, 0, 1, 4])]
+    stored = torch.randn([size * step + margin for size, step, margin in zip(shape, steps, margins, strict=True)])
+    stored = stored > 0 if dtype == torch.bool else torch.complex(stored, -2 * stored) if dtype.is_complex else stored
+    x = (stored.abs() * 30 if dtype in (torch.uint8, torch.int16, torch.int64) else stored).to(dtype).to(device)
+    x = x[tuple(slice(margin, None, step) for step, margin in zip(steps, margins, strict=True))]
+    x = x.permute(rng.sample(range(x.dim()), x.dim())) if rng.random() < 0.3 else x
+    return x.conj() if rng.random() < 0.3 else x
+
+
+def random_runs(rng, source_rows):
+    """Often all on a multiple, which lets the kernel join narrow rows."""
+    multiple, runs, end = rng.choice([1, 1, 2, 4, 8]), [], 0
+    blocks = source_rows // multiple
+    for _ in range(rng.randint(0, 6)):
+        length, gap = rng.randint(0, blocks), rng.choice([0, 0, 1, 2])
+        runs.append([multiple * rng.randint(0, blocks - length), end + multiple * gap, multiple * length])
+        end += multiple * (gap + length)
+    return runs, end + rng.choice([0, 0, 1, multiple])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_random_views_and_tables(kernels, device, dtype):
+    rng = random.Random(str(dtype))
+    for _ in range(30):
+        x, fill = random_view(rng, dtype, device), rng.choice([0, 1])
+        dim = rng.randrange(x.dim())
+        runs, rows = random_runs(rng, x.shape[dim])
+        result = kernels.copy_segments(x, torch.tensor(runs, dtype=torch.int64).view(-1, 3), dim, 1, [rows], fill, 1.0)
+        assert result.is_contiguous() and result.device == x.device
+        assert_same_bits(result.cpu(), row_by_row(x, runs, dim, rows, fill))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.complex128])
+@pytest.mark.parametrize("width", [3, 64])
+def test_a_scale_is_applied_with_one_rounding(device, dtype, width):
+    x = torch.randn(2, 8, width, dtype=dtype)
+    wide = x.to(torch.promote_types(dtype, torch.float32))
+    restored = pymmperf.zigzag_restore(x.to(device), world_size=2, dim=1, scale=1 / 3)
+    assert_same_bits(restored.cpu(), (wide[:, [0, 1, 4, 5, 6, 7, 2, 3]] * (1 / 3)).to(dtype))
+
+
+def test_the_public_ops_and_their_gradients(device):
+    def chain(x):
+        padded = pymmperf.pad_segments(x, [1, 0, 3], side="left", fill=2)
+        rows = pymmperf.take_segments(pymmperf.unpad_segments(padded.sin(), [2, 1, 3]), [4, 0], [2, 2])
+        return pymmperf.zigzag_shard(rows, rank=1, world_size=2, scale=0.3)
+
+    x = torch.randn(4, 5, dtype=torch.float64, device=device, requires_grad=True)
+    torch.testing.assert_close(chain(x), torch.stack([x[3], x.new_full((5,), 2)]).sin() * 0.3, rtol=1e-14, atol=0)
+    expected = torch.zeros_like(x).index_copy(0, torch.tensor([3], device=device), 0.3 * x[3:].cos())
+    torch.testing.assert_close(torch.autograd.grad(chain(x).sum(), x)[0], expected, rtol=1e-14, atol=0)
+
+
+def test_64_bit_indices_give_the_same(kernels, device, monkeypatch):
+    monkeypatch.setattr(segments, "_MOST_UNITS_IN_32_BITS", 0)
+    x, runs = torch.randn(3, 50, 9, device=device), [[30, 2, 20], [0, 25, 31]]
+    result = kernels.copy_segments(x, torch.tensor(runs), 1, 1, [60], -1.0, 1.0)
+    assert_same_bits(result.cpu(), row_by_row(x, runs, 1, 60, -1.0))
+
+
+@pytest.mark.parametrize(
+    ("make", "dim", "run", "unit_bytes"),
+    [
+        (lambda x: x, 0, 1, 16),
+        (lambda x: x[:, 4:36], 0, 1, 8),
+        (lambda x: x[:, :63], 0, 1, 2),
+        (lambda x: x, 1, 8, 16),
+        (lambda x: x.view(-1)[:192].view(64, 3), 0, 8, 16),
+        (lambda x: x.T, 0, 8, 2),
+    ],
+)
+def test_the_widest_unit_is_chosen_and_views_are_not_copied(kernels, device, make, dim, run, unit_bytes, monkeypatch):
+    seen, x = [], make(torch.zeros(16, 64, dtype=torch.bfloat16, device=device))
+
+    def note(kernel, programs, source, *_, WORDS, **__):
+        seen.append((source.data_ptr(), WORDS * source.element_size()))
+
+    monkeypatch.setattr(segments, "launch", note)
+    kernels.copy_segments(x, torch.tensor([[run, 0, run]]), dim, 1, [run], 0, 1.0)
+    assert seen == [(x.data_ptr(), unit_bytes)]
+
+
+@pytest.mark.parametrize(
+    ("changes", "kind", "message"),
+    [
+        ({"table": torch.tensor([[3, 0, 2]])}, IndexError, "run 0 reads 2 rows from row 3 of 4"),
+        ({"table": torch.tensor([[-1, 0, 1]])}, IndexError, "from row -1"),
+        ({"table": torch.tensor([[0, 0, -1]])}, IndexError, "reads -1 rows"),
+        ({"table": torch.tensor([[2**63 - 1, 0, 2**63 - 1]])}, IndexError, "run 0 reads"),
+        ({"table": torch.tensor([[0, 0, 1], [0, 5, 2]])}, IndexError, "run 1 writes 2 rows from row 5 of 6"),
+        ({"table": torch.tensor([[0, 0, 2], [0, 1, 1]])}, ValueError, "before the previous run's end at 2"),
+        ({"table": torch.tensor([[0, 0, 1]]).int()}, TypeError, "int32"),
+        ({"table": torch.tensor([0, 0, 1])}, ValueError, r"got \[3\]"),
+        ({"dim": 1, "span": 2}, IndexError, "outside shape"),
+        ({"row_shape": [-2, -3]}, ValueError, "invalid row_shape"),
+        ({"scale": 2.0}, TypeError, "floating-point"),
+        ({"x": torch.empty(4, 2, device="meta")}, ValueError, "got meta"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_launch(kernels, device, changes, kind, message, monkeypatch):
+    monkeypatch.setattr(segments, "launch", None)
+    x, table = torch.zeros(4, 2, dtype=torch.int32, device=device), torch.tensor([[0, 0, 1]])
+    with pytest.raises(kind, match=message):
+        kernels.copy_segments(**dict(x=x, table=table, dim=0, span=1, row_shape=[6], fill=0, scale=1.0) | changes)
