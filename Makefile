@@ -8,7 +8,7 @@ ASCEND_VENV ?= .venv-ascend
 # Otherwise every process that a test starts would compile torch's Python sources anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-ascend bench lint format native
+.PHONY: demo test test-ascend test-cuda bench lint format native
 
 demo: native
 	$(BIN)/python examples/train_vlm.py $(ARGS)
@@ -19,6 +19,9 @@ test: $(VENV)/dev-installed native
 test-ascend: $(ASCEND_VENV)/installed
 	TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(ASCEND_VENV)/bin/python -m tests.ascend.stand_in build/cann
 	. build/cann/set_env.sh && $(ASCEND_VENV)/bin/python -m pytest tests/ascend $(ARGS)
+
+test-cuda: $(VENV)/triton-installed native
+	PYTHONPATH=$(abspath $(VENV))/triton-site $(BIN)/python -m pytest tests/cuda $(ARGS)
 
 bench: native
 	$(BIN)/python -m bench $(ARGS)
@@ -52,4 +55,10 @@ $(ASCEND_VENV)/installed: requirements-ascend.txt pyproject.toml
 	$(PYTHON) -m venv $(ASCEND_VENV)
 	$(INSTALL) -r requirements-ascend.txt
 	$(INSTALL) --no-deps --editable .
+	touch $@
+
+# In a folder of its own, because torch and transformers behave differently once they can import Triton.
+$(VENV)/triton-installed: requirements-cuda.txt $(VENV)/dev-installed
+	rm -rf $(VENV)/triton-site
+	$(INSTALL) --no-deps --target $(VENV)/triton-site -r requirements-cuda.txt
 	touch $@
