@@ -8,7 +8,7 @@ ASCEND_VENV ?= .venv-ascend
 # Otherwise every process that a test starts would compile torch's Python sources anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-ascend test-cuda bench lint format native
+.PHONY: demo test test-ascend test-cuda test-sanitized test-installs test-aarch64 soak bench lint format native
 
 demo: native
 	$(BIN)/python examples/train_vlm.py $(ARGS)
@@ -22,6 +22,18 @@ test-ascend: $(ASCEND_VENV)/installed
 
 test-cuda: $(VENV)/triton-installed native
 	PYTHONPATH=$(abspath $(VENV))/triton-site $(BIN)/python -m pytest tests/cuda $(ARGS)
+
+test-sanitized: $(VENV)/dev-installed
+	tests/scripts/sanitized.sh $(BIN)/python $(ARGS)
+
+test-installs:
+	tests/scripts/installs.sh $(PYTHON)
+
+test-aarch64:
+	tests/scripts/aarch64.sh $(PYTHON) $(ARGS)
+
+soak: $(VENV)/dev-installed native
+	$(BIN)/python -m tests.soak $(ARGS)
 
 bench: native
 	$(BIN)/python -m bench $(ARGS)

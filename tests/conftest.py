@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import pymmperf
+from pymmperf.ops.cross_entropy import small
 from tests.ranks import Launch
 
 
@@ -33,3 +34,12 @@ def launch(request, tmp_path_factory):
         return Launch(cases, world_size, tmp_path_factory.mktemp("ranks"))
 
     return run
+
+
+@pytest.fixture(params=["native", "native chunk loop", "python"])
+def loss_path(request, seeded_and_native, monkeypatch):
+    """`backend`, and also the way that large problems take on the native one."""
+    if request.param == "native chunk loop":
+        monkeypatch.setattr(small, "MOST_VALUES", 0)
+    with pymmperf.use_backend(request.param.split()[0]):
+        yield

@@ -124,7 +124,7 @@ def native_kernels_run_by(function):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_backward_uses_the_back_end_of_its_forward(compiled):
     function = torch.compile(pipeline, fullgraph=True, backend="aot_eager") if compiled else pipeline
-    kernels = {"pymmperf_native::copy_segments", "pymmperf_native::softmax_gradient_"}
+    kernels = {"pymmperf_native::copy_segments", "pymmperf_native::small_loss"}
     for forward, backward in (("native", "python"), ("python", "native")):
         with pymmperf.use_backend(forward):
             loss, in_forward = native_kernels_run_by(lambda: function(*pipeline_inputs()))

@@ -1,4 +1,4 @@
-"""The raw CPU kernels. The last test runs the others again on each other instruction set."""
+"""The raw CPU kernels. The last test runs the others, and the property tests, again on each other instruction set."""
 
 import os
 import platform
@@ -116,5 +116,7 @@ def test_the_softmax_refuses_bad_layouts(kernels, changes):
 def test_on_other_instruction_sets(capability, name):
     if torch.backends.cpu.get_cpu_capability() not in {"default": ("AVX2", "AVX512"), "avx2": ("AVX512",)}[capability]:
         pytest.skip("this CPU lacks it, or runs it already")
-    arguments = "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "not other_instruction_sets"
-    assert " passed" in run_python(*arguments, ATEN_CPU_CAPABILITY=capability, EXPECTED_INSTRUCTION_SET=name).stdout
+    files = __file__, "tests/properties/test_copies.py", "tests/properties/test_loss.py"
+    arguments = "-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", "not other_instruction_sets"
+    environment = {"ATEN_CPU_CAPABILITY": capability, "EXPECTED_INSTRUCTION_SET": name, "PROPERTY_EXAMPLES": 30}
+    assert " passed" in run_python(*arguments, **environment).stdout

@@ -37,21 +37,21 @@ def test_loss_and_gradients_equal_the_reference(backend, options, reduction, dty
 
 
 @pytest.mark.parametrize("tokens", [(), (1,), (2, 3, 4)])
-def test_any_leading_shape(backend, tokens):
+def test_any_leading_shape(loss_path, tokens):
     inputs = problem(tokens, ignored=0)
     actual = loss_and_gradients(linear_cross_entropy, *inputs, reduction="none")
     assert_all_close(actual, exact(*inputs, reduction="none"), 1e-6)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_chunks_that_span_blocks_of_labels(backend, reduction):
+def test_chunks_that_span_blocks_of_labels(loss_path, reduction):
     inputs, options = problem((3, 400)), {"reduction": reduction, "token_weights": torch.rand(400, 3).T}
     inputs[3][1] = -100
     actual = loss_and_gradients(linear_cross_entropy, *inputs, workspace_bytes=60_000, **options)
     assert_all_close(actual, exact(*inputs, **options), 1e-6)
 
 
-def test_strided_inputs(backend):
+def test_strided_inputs(loss_path):
     hidden, weight, bias, labels = problem((5, 4), width=32, vocabulary=106)
     inputs = hidden.transpose(0, 1)[:, :-1, ::2], weight[::2, ::2], bias[::2], (labels.T[:, 1:] % 53).int()
     actual = loss_and_gradients(linear_cross_entropy, *inputs, workspace_bytes=6000)
@@ -59,7 +59,7 @@ def test_strided_inputs(backend):
 
 
 @pytest.mark.parametrize("ignore_index", [0, -1, 53])
-def test_any_ignore_index(backend, ignore_index):
+def test_any_ignore_index(loss_path, ignore_index):
     *operands, labels = problem()
     labels[labels == -100] = ignore_index
     actual = loss_and_gradients(linear_cross_entropy, *operands, labels, ignore_index=ignore_index)
@@ -69,7 +69,7 @@ def test_any_ignore_index(backend, ignore_index):
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("tokens, ignored, weight", [((2, 3), 1, 1.0), ((2, 0), 0, 1.0), ((2, 3), 0, 0.0)])
-def test_no_labels_give_zero_loss_and_zero_gradients(backend, reduction, dtype, tokens, ignored, weight):
+def test_no_labels_give_zero_loss_and_zero_gradients(loss_path, reduction, dtype, tokens, ignored, weight):
     inputs = problem(tokens, dtype=dtype, ignored=ignored)
     weights = torch.full(tokens, weight)
     results = loss_and_gradients(linear_cross_entropy, *inputs, reduction=reduction, token_weights=weights)
@@ -77,7 +77,7 @@ def test_no_labels_give_zero_loss_and_zero_gradients(backend, reduction, dtype, 
     assert not any(x.any() for x in results)
 
 
-def test_nan_spreads_from_labelled_tokens_only(backend):
+def test_nan_spreads_from_labelled_tokens_only(loss_path):
     hidden, weight, bias, labels = problem((4,), ignored=0)
     hidden.data[2] = torch.nan
     assert all(x.isnan().any() for x in loss_and_gradients(linear_cross_entropy, hidden, weight, bias, labels))
@@ -85,7 +85,7 @@ def test_nan_spreads_from_labelled_tokens_only(backend):
     assert all(x.isfinite().all() for x in loss_and_gradients(linear_cross_entropy, hidden, weight, bias, labels))
 
 
-def test_a_bias_of_minus_infinity_masks_words(backend):
+def test_a_bias_of_minus_infinity_masks_words(loss_path):
     hidden, weight, bias, labels = problem((5,), vocabulary=5000, ignored=0)
     bias.data[:4500] = -torch.inf
     inputs = hidden, weight, bias, labels % 500 + 4500
@@ -113,7 +113,7 @@ def products(function):
     ],
 )
 def test_only_labelled_rows_and_requested_gradients_are_computed(
-    backend, train_hidden, train_weight, reduction, expected
+    loss_path, train_hidden, train_weight, reduction, expected
 ):
     hidden, weight, _, labels = problem((30,), ignored=0)
     labels[10:] = -100
@@ -127,7 +127,7 @@ def test_only_labelled_rows_and_requested_gradients_are_computed(
             assert products(lambda: linear_cross_entropy(hidden, weight, labels, reduction=reduction)) == 1
 
 
-def test_a_second_backward_is_right_and_leaves_the_first_alone(backend):
+def test_a_second_backward_is_right_and_leaves_the_first_alone(loss_path):
     hidden, weight, bias, labels = problem()
     loss = linear_cross_entropy(hidden, weight, labels, bias=bias)
     first = torch.autograd.grad(loss * 3, (hidden, weight, bias), retain_graph=True)
@@ -137,7 +137,7 @@ def test_a_second_backward_is_right_and_leaves_the_first_alone(backend):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_double_backward_raises(backend, reduction):
+def test_double_backward_raises(loss_path, reduction):
     hidden, weight, _, labels = problem()
     loss = linear_cross_entropy(hidden, weight, labels, reduction=reduction).sum()
     (gradient,) = torch.autograd.grad(loss, hidden, create_graph=True)
@@ -145,7 +145,7 @@ def test_double_backward_raises(backend, reduction):
         (gradient.square().sum() + hidden.sum()).backward()
 
 
-def test_a_tied_weight_gets_both_gradients(backend):
+def test_a_tied_weight_gets_both_gradients(loss_path):
     _, weight, _, labels = problem()
     ids = torch.randint(53, labels.shape)
     ours, plain = (
@@ -154,7 +154,7 @@ def test_a_tied_weight_gets_both_gradients(backend):
     torch.testing.assert_close(ours, plain)
 
 
-def test_micro_batches_of_1_and_9_labels_add_up_to_one_batch(backend):
+def test_micro_batches_of_1_and_9_labels_add_up_to_one_batch(loss_path):
     hidden, weight, _, labels = problem((2, 9), ignored=0)
     labels[0, 1:] = -100
     for part in range(2):

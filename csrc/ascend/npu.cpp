@@ -16,7 +16,7 @@ Chip chip_of(at::Device device) {
 Number number_of(at::ScalarType dtype) {
   TORCH_CHECK_TYPE(dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16,
                    "expected fp32, bf16 or fp16, got ", dtype);
-  return dtype == at::kFloat ? Number::kFloat32 : dtype == at::kHalf ? Number::kFloat16 : Number::kBFloat16;
+  return dtype == at::kFloat ? kFloat32 : dtype == at::kHalf ? kFloat16 : kBFloat16;
 }
 
 bool has_plain_format(const at::Tensor& tensor) {
@@ -40,8 +40,11 @@ void enqueue(const char* name, std::function<void(void*)> launch) {
   // stream() would first drain the task queue. A launch straight on stream(false) would overtake it.
   void* const stream = c10_npu::getCurrentNPUStream().stream(false);
   at_npu::native::OpCommand::RunOpApiV2(name, [launch = std::move(launch), stream]() -> int {
+    // A launch returns nothing, so a failure can only show as this thread's last error.
+    const aclError before = aclrtPeekAtLastError(ACL_RT_THREAD_LEVEL);
     launch(stream);
-    return ACL_SUCCESS;
+    const aclError after = aclrtPeekAtLastError(ACL_RT_THREAD_LEVEL);
+    return after == before ? ACL_SUCCESS : after;
   });
 }
 

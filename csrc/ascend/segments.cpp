@@ -43,7 +43,7 @@ at::Tensor send_to(at::Device device, const std::vector<Piece>& pieces) {
 void write_target(const at::Tensor& given, const at::Tensor& table, int64_t dim, const at::Tensor& target,
                   int64_t target_rows, const at::Scalar& fill, double scale) {
   const at::ScalarType dtype = given.scalar_type();
-  const Number number = scale == 1 ? Number::kBytes : number_of(c10::toRealValueType(dtype));
+  const Number number = scale == 1 ? kBytes : number_of(c10::toRealValueType(dtype));
   const Run* runs = checked_runs(table, given.size(dim), target_rows);
   TORCH_CHECK_VALUE(given.device().is_privateuseone(), "source must be on an NPU, got ", given.device());
   if (target.numel() == 0) return;

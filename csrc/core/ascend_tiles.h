@@ -12,7 +12,9 @@ constexpr int32_t kBuffers = 2;
 // Cores' shares of a tensor meet on multiples of this, the size of a line of the L2 cache.
 constexpr int64_t kLineBytes = 512;
 
-enum class Number : int32_t { kBytes, kFloat32, kFloat16, kBFloat16 };
+// A plain integer: enumerations are not among the documented types of a kernel's arguments.
+using Number = int32_t;
+constexpr Number kBytes = 0, kFloat32 = 1, kFloat16 = 2, kBFloat16 = 3;
 
 // A run of one slab, in bytes.
 struct Piece {

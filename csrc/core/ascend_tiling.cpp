@@ -20,7 +20,7 @@ constexpr int64_t kMostBytes = int64_t{1} << 50;
 
 int64_t divide_up(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
 
-int64_t size_of(Number number) { return number == Number::kBytes ? 1 : number == Number::kFloat32 ? 4 : 2; }
+int64_t size_of(Number number) { return number == kBytes ? 1 : number == kFloat32 ? 4 : 2; }
 
 int64_t checked_bytes(int64_t count, int64_t bytes_each) {
   int64_t bytes;
@@ -74,8 +74,7 @@ void choose_grid(const Chip& chip, CopyTiling& tiling) {
 
 int32_t copy_buffer_bytes(const Chip& chip, Number number) {
   // A scaled copy has a queue each way, and the numbers in fp32 between them.
-  const int64_t buffers =
-      number == Number::kBytes ? kBuffers : 2 * kBuffers + sizeof(float) / size_of(number);
+  const int64_t buffers = number == kBytes ? kBuffers : 2 * kBuffers + sizeof(float) / size_of(number);
   const int64_t bytes = std::min((chip.buffer_bytes - kFillBufferBytes) / buffers, kLongestTransfer);
   return bytes / kLineBytes * kLineBytes;
 }
@@ -84,7 +83,7 @@ int32_t copy_buffer_bytes(const Chip& chip, Number number) {
 SoftmaxTiling tile_rows(const Chip& chip, const SoftmaxShape& shape, double softcap, int64_t queues,
                         int64_t float_buffers) {
   require(shape.rows > 0 && shape.columns > 0, "logits must not be empty");
-  require(shape.number != Number::kBytes, "logits must be floating-point numbers");
+  require(shape.number != kBytes, "logits must be floating-point numbers");
   const int64_t size = size_of(shape.number);
   const int64_t row_stride = shape.rows == 1 ? shape.columns : shape.row_stride;
   require(row_stride >= shape.columns, "rows of ", shape.columns, " logits are only ", row_stride, " apart");

@@ -168,7 +168,7 @@ void return_needless_moves(Ints costs, Ints owners, int64_t ranks, int64_t ceili
 }
 
 void check_problem(Ints costs, Ints sizes, Ints owners, int64_t ranks, std::optional<Ints> counts) {
-  require(ranks > 0, "world_size must be positive, got ", ranks);
+  require(ranks > 0 && ranks <= kMostRanks, "world_size is out of range: ", ranks);
   require(sizes.size == costs.size && owners.size == costs.size, "costs, sizes and owners have ", costs.size,
           ", ", sizes.size, " and ", owners.size, " entries");
   checked_total("costs", costs);

@@ -3,8 +3,8 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/ops/addmm_cpu_dispatch.h>
-#include <ATen/ops/mm_cpu_dispatch.h>
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/mm.h>
 #include <torch/library.h>
 
 #include <cmath>
@@ -110,8 +110,8 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> small_loss_in(
   }
   const at::Tensor matrix = weight ? as_operand(*weight) : at::Tensor();
   const at::Tensor logits = !weight ? states
-                            : bias  ? at::cpu::addmm(as_operand(*bias), states, matrix.t())
-                                    : at::cpu::mm(states, matrix.t());
+                            : bias  ? at::addmm(as_operand(*bias), states, matrix.t())
+                                    : at::mm(states, matrix.t());
   TORCH_INTERNAL_ASSERT(logits.is_contiguous());
 
   const at::Tensor upstreams = upstream ? plain(*upstream, dtype) : at::Tensor();
@@ -136,14 +136,14 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> small_loss_in(
   const auto nothing = [&] { return zeros({0}, hidden.scalar_type()); };
   const at::Tensor hidden_gradient = wanted[0] ? zeros(hidden.sizes(), dtype) : nothing();
   if (wanted[0]) {
-    const at::Tensor by_row = weight ? at::cpu::mm(logits, matrix).contiguous() : logits;
+    const at::Tensor by_row = weight ? at::mm(logits, matrix).contiguous() : logits;
     for (int64_t row = 0; row < rows; ++row) {
       std::copy_n(by_row.const_data_ptr<Scalar>() + row * width, width,
                   hidden_gradient.data_ptr<Scalar>() + tokens[row].index * width);
     }
   }
   return {loss, converted(hidden_gradient, hidden.scalar_type()),
-          wanted[1] ? converted(at::cpu::mm(logits.t(), states), weight->scalar_type()) : nothing(),
+          wanted[1] ? converted(at::mm(logits.t(), states), weight->scalar_type()) : nothing(),
           wanted[2] ? converted(logits.sum(0), bias->scalar_type()) : nothing()};
 }
 

@@ -17,15 +17,18 @@ void bind_rank_table(py::module_& m);
 
 namespace {
 
+constexpr int64_t kMostItems = 1 << 26;
+
 // Integers from a list, a tuple or a contiguous int64 CPU vector. Anything else leaves it false.
 class IntsArgument {
  public:
   explicit IntsArgument(py::handle object) {
     if (THPVariable_CheckExact(object.ptr())) {
       const at::Tensor& tensor = THPVariable_Unpack(object.ptr());
-      if (is_plain_int64(tensor) && tensor.dim() == 1)
+      if (is_plain_int64(tensor) && tensor.dim() == 1 && tensor.size(0) <= kMostItems)
         ints_ = {tensor.const_data_ptr<int64_t>(), tensor.size(0)};
     } else if (PyList_CheckExact(object.ptr()) || PyTuple_CheckExact(object.ptr())) {
+      if (PySequence_Fast_GET_SIZE(object.ptr()) > kMostItems) return;
       copy_.resize(PySequence_Fast_GET_SIZE(object.ptr()));
       for (size_t i = 0; i < copy_.size(); ++i) {
         PyObject* item = PySequence_Fast_GET_ITEM(object.ptr(), i);

@@ -1,10 +1,12 @@
 """Finding a native library that is safe to load in this process, and building one when there is none."""
 
+import errno
 import hashlib
 import json
 import logging
 import os
 import shutil
+import stat
 import subprocess
 import sys
 import tempfile
@@ -17,6 +19,7 @@ from pymmperf.backend import recipe
 _log = logging.getLogger("pymmperf")
 
 PACKAGE_FOLDER = Path(__file__).resolve().parents[1]
+_WRITABLE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH
 
 
 class NativeUnavailableError(RuntimeError):
@@ -57,6 +60,8 @@ def private_cache_root() -> Path:
     """`cache_root`, created if need be."""
     root = cache_root()
     root.mkdir(parents=True, exist_ok=True, mode=0o700)
+    if why := _open_to_all(root):
+        raise PermissionError(why)
     return root
 
 
@@ -73,12 +78,31 @@ def compiler() -> str:
     return os.environ.get("CXX") or "c++"
 
 
+def _exposure(folder: Path, target: Target) -> str | None:
+    """A cached library is code that this process will run, so no other user may be able to change it."""
+    for path in (folder, *[folder / name for name in target.files]):
+        status = path.stat()
+        if status.st_uid not in (0, os.geteuid()):
+            return f"{path} belongs to another user; set PYMMPERF_CACHE_DIR to a folder of your own"
+        if status.st_mode & _WRITABLE_BY_OTHERS:
+            return f"other users can write to {path}"
+    return _open_to_all(folder.parent)
+
+
+def _open_to_all(root: Path) -> str | None:
+    mode = root.stat().st_mode
+    is_open = mode & stat.S_IWOTH and not mode & stat.S_ISVTX
+    return f"any user can replace what is in {root}; `chmod o-w` it, or set PYMMPERF_CACHE_DIR" if is_open else None
+
+
 def defect(folder: Path, target: Target = HOST) -> str | None:
     """Why the library in `folder` must not be loaded, or None if it may be.
 
     Loading a mismatched or truncated library can abort the process, so this never opens it as code.
     """
     try:
+        if folder != PACKAGE_FOLDER and (why := _exposure(folder, target)):
+            return why
         stamp = dict(json.loads((folder / target.stamp_name).read_text()))
         for key, required in target.required_stamp().items():
             if stamp.get(key) != required:
@@ -118,8 +142,7 @@ def find_or_build(target: Target = HOST) -> Path:
             return library
         import fcntl
 
-        private_cache_root()
-        folder = cache_folder(target)
+        folder = private_cache_root() / cache_folder(target).name
         with open(folder.with_suffix(".lock"), "w") as lock:
             # The kernel drops this lock with its holder, so a killed build blocks nobody.
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -128,6 +151,8 @@ def find_or_build(target: Target = HOST) -> Path:
         return folder / target.files[0]
     except (OSError, ImportError, NativeUnavailableError) as error:
         causes = [*rejections(target), f"Building the {target.title} failed: {error}"]
+        if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS):
+            causes.append("(set PYMMPERF_CACHE_DIR to a folder that you can write to)")
         raise NativeUnavailableError(" ".join(causes)) from error
 
 
@@ -142,6 +167,8 @@ def _build_and_publish(folder: Path, target: Target) -> None:
     with tempfile.TemporaryDirectory(prefix=prefix, dir=folder.parent) as scratch:
         target.compile(Path(scratch))
         built = Path(scratch, "pymmperf")
+        for path in (built, *built.iterdir()):  # Whatever the umask.
+            path.chmod(path.stat().st_mode & ~_WRITABLE_BY_OTHERS)
         if why := defect(built, target):
             raise NativeUnavailableError(f"the new library is unusable: {why}")
         shutil.rmtree(folder, ignore_errors=True)

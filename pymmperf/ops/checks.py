@@ -17,6 +17,9 @@ Integers: TypeAlias = Sequence[int] | npt.NDArray[np.integer] | Tensor
 
 INT64_MAX = 2**63 - 1
 MAX_RANKS = 1 << 20
+MAX_ITEMS = 1 << 26  # csrc/ops/bindings.cpp has the same.
+MAX_TOKENS = 1 << 32
+MAX_ELEMENTS = 1 << 40
 
 
 def check_tensor(name: str, value: object) -> None:
@@ -92,8 +95,19 @@ def wrap_dim(dim: Any, dims: int) -> int:
     return dim % dims
 
 
+def _length(values: Any) -> int:
+    if isinstance(values, range):  # Its len() can overflow.
+        return max(0, -((values.start - values.stop) // values.step))
+    try:
+        return len(values)
+    except TypeError:
+        return 0
+
+
 def as_int_array(name: str, values: Any, dims: int = 1) -> IntArray:
     """`values` as a contiguous int64 array on the host. It may share their memory: do not write to it."""
+    if (count := _length(values)) > MAX_ITEMS:  # Before a range or an expanded tensor is written out.
+        raise ValueError(f"{name} has {count} entries, more than the limit of {MAX_ITEMS}")
     if isinstance(values, Tensor):
         if values.is_floating_point() and values.numel() > 0:
             raise TypeError(f"{name} must hold integers, got {values.dtype}")

@@ -76,6 +76,9 @@ def test_what_is_missing_from_the_toolkit_is_named(other_home):
     set_version(other_home, "innerversion=V100R001\r\nversion=8.3.RC1\r\n")
     with pytest.raises(NativeUnavailableError, match=r"need CANN 8\.5 or later; .* is 8\.3\.RC1\."):
         build.target(soc)
+    set_version(other_home, "version=8.5.0")
+    with pytest.raises(NativeUnavailableError, match=r"Ascend950PR_9579 need CANN 9\.0 or later"):
+        build.target(toolkit.soc_named("Ascend950PR_9579"))
     set_version(other_home, "")
     with pytest.raises(NativeUnavailableError, match=r"no CANN toolkit in .*set_env\.sh"):
         build.target(soc)
@@ -88,7 +91,9 @@ def test_another_toolkit_or_architecture_needs_another_build(other_home):
     first = folder("Ascend910B3")
     assert folder("Ascend910_9391") == first != folder("Ascend950PR_9579")
     set_version(other_home, "version=9.2.0-beta.1\n")
-    assert toolkit.find_cann().version == "9.2.0-beta.1" and folder("Ascend910B3") != first
+    assert (
+        toolkit.find_cann(toolkit.soc_named("Ascend910B3")).version == "9.2.0-beta.1" and folder("Ascend910B3") != first
+    )
 
 
 def test_the_kernels_include_nothing_of_torch_or_the_standard_library():

@@ -104,6 +104,20 @@ def test_the_loss_and_its_gradients(dtype, tolerance, options):
     assert_all_close([tensor.cpu() for tensor in found], exact(*inputs, **options), tolerance)
 
 
+def test_the_loss_of_a_slice_on_both_back_ends(backend):
+    hidden, weight, bias, labels = problem()
+    moved = on_npu(hidden, weight, bias, labels)
+    found = loss_and_gradients(pymmperf.linear_cross_entropy, moved[0][:, :-1], *moved[1:3], moved[3][:, 1:], softcap=9)
+    expected = exact(hidden[:, :-1], weight, bias, labels[:, 1:], softcap=9)
+    assert_all_close([tensor.cpu() for tensor in found], expected, 2e-6)
+
+
+def test_copies_on_both_back_ends(backend):
+    x = torch.randn(72, 8, 3)
+    for ours, plain in COPIES.values():
+        assert torch.equal(ours(x.npu()).cpu(), plain(x))
+
+
 def test_the_chunk_loop_never_asks_for_a_value():
     """Such operators are the ones that make the host wait."""
     names, on_host = [], BuiltInOperators._on_host

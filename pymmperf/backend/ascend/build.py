@@ -19,7 +19,7 @@ _STAMP_NAME = "_ascend.json"
 
 def target(soc: toolkit.Soc) -> library.Target:
     """Raises if CANN or torch_npu is missing. Chips of one architecture share a library."""
-    cann = toolkit.find_cann()
+    cann = toolkit.find_cann(soc)
     root = recipe.source_root()
     folders = [root / "core", root / "ops", root / "ascend", toolkit.cmake_folder()]
     sources = [path for folder in folders for path in sorted(folder.rglob("*")) if path.is_file()]

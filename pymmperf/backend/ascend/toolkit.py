@@ -12,8 +12,6 @@ import torch
 from pymmperf.backend import recipe
 from pymmperf.backend.library import NativeUnavailableError
 
-# The first release whose examples compile a launch with `bisheng --npu-arch` and mark kernels `__vector__`.
-_OLDEST_CANN = (8, 5)
 _DEFAULT_HOMES = ("/usr/local/Ascend/cann", "/usr/local/Ascend/ascend-toolkit/latest")
 
 
@@ -22,6 +20,7 @@ class Soc(NamedTuple):
     generation: str
     architecture: str
     support: str
+    oldest_cann: str
 
 
 class Cann(NamedTuple):
@@ -65,7 +64,7 @@ def torch_npu_home() -> Path:
     return Path(spec.origin).parent
 
 
-def find_cann() -> Cann:
+def find_cann(soc: Soc) -> Cann:
     given = os.environ.get("ASCEND_HOME_PATH")
     homes = [Path(home) for home in ([given] if given else _DEFAULT_HOMES)]
     records = [f"{platform.machine()}-linux/ascend_toolkit_install.info", "compiler/version.info"]
@@ -73,8 +72,10 @@ def find_cann() -> Cann:
         for record in filter(os.path.isfile, (home / name for name in records)):
             text = record.read_text(encoding="utf-8-sig", errors="replace")
             if found := re.search(r"^\s*version\s*=\W*?((\d+)\.(\d+)[\w.+-]*)", text, re.IGNORECASE | re.MULTILINE):
-                if (int(found[2]), int(found[3])) < _OLDEST_CANN:
-                    raise NativeUnavailableError(f"The Ascend kernels need CANN 8.5 or later; {home} is {found[1]}.")
+                if (int(found[2]), int(found[3])) < tuple(map(int, soc.oldest_cann.split("."))):
+                    raise NativeUnavailableError(
+                        f"The kernels for {soc.name} need CANN {soc.oldest_cann} or later; {home} is {found[1]}."
+                    )
                 return Cann(home, found[1])
     raise NativeUnavailableError(
         f"There is no CANN toolkit in {' or '.join(map(str, homes))}: no {records[0]} there gives a version. "

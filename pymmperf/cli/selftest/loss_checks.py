@@ -126,16 +126,29 @@ def _extremes(subject: Subject, dtype: torch.dtype) -> None:
     statistics = subject.kernels.softmax_statistics(subject.put(logits), subject.put(labels[:3]), 0.0).cpu()
     if statistics[:, :2].isfinite().all(1).tolist() != [False, False, True]:
         raise MismatchError(f"rows with a NaN, with an infinity and with neither gave {statistics.tolist()}")
+    if (
+        subject.kernels.softmax_statistics(subject.put(logits), subject.put(labels[:3]), 5.0)
+        .cpu()[0, :2]
+        .isfinite()
+        .all()
+    ):
+        raise MismatchError("the soft cap made a NaN finite")
+    gradient = subject.put(torch.zeros(3, 300, dtype=dtype))
+    scales = [math.nan, math.inf, 1e6]  # The last overflows fp16 only as it is rounded.
+    factors = torch.tensor([[0, scale, 0, 0] for scale in scales], dtype=accumulation_dtype(dtype))
+    subject.kernels.softmax_gradient_(gradient, subject.put(labels[:3]), subject.put(factors), 0.0)
+    if gradient.cpu()[:, 0].isfinite().tolist() != [False, False, dtype != torch.float16]:
+        raise MismatchError(f"gradients of {scales} were stored as {gradient.cpu()[:, 0].tolist()}")
 
 
 def _options(subject: Subject, dtype: torch.dtype) -> None:
     tokens, vocabulary = 13, 301
     compare = partial(_compare_loss, subject, dtype, tokens, vocabulary)
     extras = {"bias": torch.randn(vocabulary).to(dtype), "token_weights": torch.arange(tokens) % 4 / 2}
-    compare()
-    compare(reduction="sum", label_smoothing=0.1, z_loss=0.01, softcap=4.0, **extras)
+    for budget in ({}, {"workspace_bytes": 8 << 10 if dtype == torch.float64 else 16 << 10}):  # One chunk, and several.
+        compare(**budget)
+        compare(reduction="sum", label_smoothing=0.1, z_loss=0.01, softcap=4.0, **extras, **budget)
     compare(reduction="none", ignore_index=5, **extras)
-    compare(workspace_bytes=8 << 10 if dtype == torch.float64 else 16 << 10)  # Several chunks.
 
 
 def _compare_loss(subject: Subject, dtype: torch.dtype, tokens: int, vocabulary: int, **options: Any) -> None:

@@ -121,6 +121,8 @@ def _scaled(subject: Subject, dtype: torch.dtype) -> None:
     for width, scale in ((1, 0.25), (37, -1 / 3), (1024, 1 / 3)):
         _compare(subject, _random(dtype, _SOURCE_ROWS, width), fill=2.0, scale=scale)
     _compare(subject, _random(dtype, 7, _SOURCE_ROWS), view=lambda x: x.T, scale=3.0)
+    if not dtype.is_complex:
+        _compare(subject, _random(dtype, _SOURCE_ROWS, 5).sign() * torch.finfo(dtype).max, scale=2.0)  # It overflows.
 
 
 def _empties(subject: Subject) -> None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pymmperf.backend.flag import requested_backend
-from pymmperf.ops.checks import as_float, as_int, check_tensor, same_shape
+from pymmperf.ops.checks import MAX_TOKENS, as_float, as_int, check_tensor, holds, same_shape
 from pymmperf.ops.cross_entropy import default_workspace_bytes
 from pymmperf.ops.cross_entropy.chunks import Settings
 
@@ -81,6 +81,8 @@ def check_tokens(hidden: Tensor, labels: Tensor, token_weights: Tensor | None) -
     if not same_shape(labels.shape, hidden.shape[:-1]):
         raise ValueError(f"labels has shape {list(labels.shape)}, but hidden has shape {list(hidden.shape)}")
     check_label_dtype(labels)
+    if not holds(labels.numel() <= MAX_TOKENS):
+        raise ValueError(f"labels has {labels.numel()} tokens, more than the limit of {MAX_TOKENS}")
     if token_weights is None:
         return
     _check_beside(hidden, "token_weights", token_weights)

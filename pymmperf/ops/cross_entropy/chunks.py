@@ -150,7 +150,10 @@ def _gather_rows(hidden: Tensor, rows: Tensor, workspace: Workspace) -> Tensor:
     if hidden.dim() <= 2 or hidden.is_contiguous():
         return torch.index_select(torch.atleast_2d(hidden).flatten(0, -2), 0, rows, out=out)
     # Flattening a slice such as hidden[:, :-1] would copy all of it.
-    return torch.ops.aten.index.Tensor_out(hidden, unravel(rows, hidden.shape[:-1]), out=out)
+    coordinates = unravel(rows, hidden.shape[:-1])
+    if hidden.is_cpu:
+        return torch.ops.aten.index.Tensor_out(hidden, coordinates, out=out)
+    return out.copy_(hidden[tuple(coordinates)])  # torch_npu would run that operator on the host.
 
 
 def _row_losses(statistics: Tensor, vocabulary: int, settings: Settings) -> Tensor:

@@ -77,7 +77,8 @@ class Head:
 
     def _accumulate(self, name: str, total: Tensor, left: Tensor, right: Tensor, overwrite: bool) -> None:
         if left.dtype == total.dtype:
-            total.addmm_(left, right, beta=0 if overwrite else 1)
+            # Not beta=0: torch_npu may multiply by it, and the buffer may hold NaN.
+            torch.mm(left, right, out=total) if overwrite else total.addmm_(left, right)
             return
         if self._adds_directly(total.dtype):
             add_wide_product_(total, left, right, overwrite)

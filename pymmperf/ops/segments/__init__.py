@@ -4,13 +4,24 @@ These work on any dtype, dim and stride, always return a new contiguous tensor, 
 order. Under torch.compile, pass `starts` and `lengths` as int64 CPU tensors, so that new values do not recompile.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pymmperf.backend.flag import requested_backend
-from pymmperf.ops.checks import INT64_MAX, Integers, as_int, check_choice, check_real, check_tensor, is_traced, wrap_dim
+from pymmperf.ops.checks import (
+    INT64_MAX,
+    MAX_ELEMENTS,
+    Integers,
+    as_int,
+    check_choice,
+    check_real,
+    check_tensor,
+    is_traced,
+    wrap_dim,
+)
 from pymmperf.ops.segments import tables
 from pymmperf.ops.segments.copy import copy_segments
 
@@ -23,6 +34,7 @@ def take_segments(x: Tensor, starts: Integers, lengths: Integers, *, dim: int = 
     check_tensor("x", x)
     dim, backend = wrap_dim(dim, x.dim()), requested_backend()
     table, rows = tables.take(is_traced(x), backend, starts, lengths, x.shape[dim])
+    _check_result_size(x, dim, rows)
     return copy_segments(x, table, dim, 1, [rows], 0, 1.0, False, backend)
 
 
@@ -40,6 +52,7 @@ def pad_segments(
     fill = as_fill(fill, x.dtype)
     table, longest = tables.pad(is_traced(x), backend, lengths, x.shape[dim], length, _pads_left(side))
     row_shape = [table.shape[0], longest if length is None else length]
+    _check_result_size(x, dim, row_shape[0] * row_shape[1])
     return copy_segments(x, table, dim, 1, row_shape, fill, 1.0, False, backend)
 
 
@@ -55,6 +68,15 @@ def unpad_segments(padded: Tensor, lengths: Integers, *, dim: int = 0, side: str
     items, length = padded.shape[dim], padded.shape[dim + 1]
     table, rows = tables.unpad(is_traced(padded), backend, lengths, items, length, _pads_left(side))
     return copy_segments(padded, table, dim, 2, [rows], 0, 1.0, False, backend)
+
+
+def _check_result_size(x: Tensor, dim: int, rows: int) -> None:
+    if is_traced(x):
+        return
+    shape = list(x.shape)
+    shape[dim] = rows
+    if (elements := math.prod(shape)) > MAX_ELEMENTS:
+        raise ValueError(f"the result would have {elements} elements, more than the limit of {MAX_ELEMENTS}")
 
 
 def _pads_left(side: str) -> bool:

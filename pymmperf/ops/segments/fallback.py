@@ -60,7 +60,10 @@ def reverse_table(table: Tensor) -> Tensor | None:
 
 
 def _row_index(starts: IntArray, lengths: IntArray, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.repeat(starts - _offsets(lengths), lengths) + np.arange(lengths.sum())).to(device)
+    index = torch.from_numpy(np.repeat(starts - _offsets(lengths), lengths) + np.arange(lengths.sum()))
+    if device.type in ("cuda", "npu") and len(index):  # A copy from unpinned memory would wait for the device.
+        return index.pin_memory().to(device, non_blocking=True)
+    return index.to(device)
 
 
 def _with_rows(x: Tensor, dim: int, row_shape: Sequence[int]) -> list[int]:

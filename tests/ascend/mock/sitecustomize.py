@@ -16,6 +16,10 @@ _REAL = {
     *(aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten.new_empty_strided, aten.set_),
     *(aten._unsafe_view, aten.record_stream, aten.is_pinned, aten._pin_memory, aten.is_same_size),
 }
+_KEYS_THAT_SERVE_AN_NPU = [
+    *(_Key.PrivateUse1, _Key.CompositeImplicitAutograd),
+    *(_Key.CompositeExplicitAutograd, _Key.CompositeExplicitAutogradNonFunctional),
+]
 
 
 def is_npu(value):
@@ -56,6 +60,8 @@ class BuiltInOperators(TorchDispatchMode):
             return operator(*args, **kwargs)
         if operator.namespace != "aten":
             raise NotImplementedError(f"{operator} needs CANN")
+        if not any(map(operator.has_kernel_for_dispatch_key, _KEYS_THAT_SERVE_AN_NPU)):
+            raise NotImplementedError(f"torch_npu has no {operator}: it would copy to the host and wait")
         return self._on_host(operator, args, kwargs, device, tensors)
 
     def _with_operators_inside(self, operator, args, kwargs):

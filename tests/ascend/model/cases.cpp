@@ -20,14 +20,14 @@ namespace {
 // Of exactly its size, so that the address sanitizer sees any access beyond it.
 using Memory = std::vector<uint8_t>;
 
-constexpr Number kFloats[] = {Number::kFloat32, Number::kFloat16, Number::kBFloat16};
+constexpr Number kFloats[] = {kFloat32, kFloat16, kBFloat16};
 
 std::mt19937_64 generator(0);
 int64_t cases_run = 0;
 
 int64_t up_to(int64_t most) { return generator() % (most + 1); }
 double normal() { return std::normal_distribution<double>()(generator); }
-int64_t size_of(Number number) { return number == Number::kFloat32 ? 4 : 2; }
+int64_t size_of(Number number) { return number == kFloat32 ? 4 : 2; }
 
 template <class T>
 uint8_t* address(std::vector<T>& values) {
@@ -37,14 +37,14 @@ uint8_t* address(std::vector<T>& values) {
 float decode(Number number, const uint8_t* bytes) {
   float wide;
   uint16_t bits;
-  if (number == Number::kFloat32) return std::memcpy(&wide, bytes, 4), wide;
+  if (number == kFloat32) return std::memcpy(&wide, bytes, 4), wide;
   std::memcpy(&bits, bytes, 2);
-  return number == Number::kFloat16 ? model::from_half(bits) : model::from_bfloat16(bits);
+  return number == kFloat16 ? model::from_half(bits) : model::from_bfloat16(bits);
 }
 
 void encode(Number number, float value, uint8_t* bytes) {
-  const uint16_t bits = number == Number::kFloat16 ? model::to_half(value) : model::to_bfloat16(value);
-  std::memcpy(bytes, number == Number::kFloat32 ? static_cast<const void*>(&value) : &bits, size_of(number));
+  const uint16_t bits = number == kFloat16 ? model::to_half(value) : model::to_bfloat16(value);
+  std::memcpy(bytes, number == kFloat32 ? static_cast<const void*>(&value) : &bits, size_of(number));
 }
 
 struct CopyCase {
@@ -70,7 +70,7 @@ void check_copy(const Chip& chip, const CopyCase& given) {
   Memory source((given.slabs - 1) * stride + source_bytes), fill(size);
   for (Memory* memory : {&source, &fill})
     std::generate(memory->begin(), memory->end(), [] { return generator(); });
-  const float scale = given.number == Number::kBytes ? 1 : up_to(1) ? 0.3f : 1.5f;  // The second makes ties.
+  const float scale = given.number == kBytes ? 1 : up_to(1) ? 0.3f : 1.5f;  // The second makes ties.
   if (scale != 1) {
     for (size_t i = 0; i < source.size(); i += size) encode(given.number, normal(), &source[i]);
   }
@@ -98,9 +98,8 @@ void check_copy(const Chip& chip, const CopyCase& given) {
 }
 
 void check_copies(const Chip& chip) {
-  const std::pair<Number, int64_t> elements[] = {
-      {Number::kBytes, 1},  {Number::kBytes, 2},   {Number::kBytes, 4},   {Number::kBytes, 8},
-      {Number::kBytes, 16}, {Number::kFloat32, 4}, {Number::kFloat16, 2}, {Number::kBFloat16, 2}};
+  const std::pair<Number, int64_t> elements[] = {{kBytes, 1},  {kBytes, 2},   {kBytes, 4},   {kBytes, 8},
+                                                 {kBytes, 16}, {kFloat32, 4}, {kFloat16, 2}, {kBFloat16, 2}};
   for (const auto& [number, size] : elements) {
     for (int i = 0; i < 12; ++i) {
       check_copy(chip,
@@ -178,10 +177,8 @@ void check_softmax(const Chip& chip, Number number, int64_t rows, int64_t column
 
   tiling = plan_gradient(chip, shape, cap);
   pymmperf_softmax_gradient(nullptr, logits.data(), address(labels), address(factors), &tiling);
-  const double half_step = number == Number::kFloat32   ? 0x1p-24
-                           : number == Number::kFloat16 ? 0x1p-11
-                                                        : 0x1p-8;
-  const double smallest = number == Number::kFloat16 ? 0x1p-24 : 1e-37;
+  const double half_step = number == kFloat32 ? 0x1p-24 : number == kFloat16 ? 0x1p-11 : 0x1p-8;
+  const double smallest = number == kFloat16 ? 0x1p-24 : 1e-37;
   for (int64_t row = 0; row < rows; ++row) {
     const float* factor = &factors[row * kValuesPerRow];
     for (int64_t column = 0; column < columns; ++column) {
@@ -209,10 +206,10 @@ void check_softmaxes(const Chip& chip) {
     check_softmax(chip, number, 2, 152064, 0, Logits::kRising);
     check_softmax(chip, number, 2, 3000, 1e6, Logits::kNormal);
   }
-  check_softmax(chip, Number::kBFloat16, 1, 262147, 30, Logits::kNormal);
-  check_softmax(chip, Number::kBFloat16, chip.cores + 5, 35000, 0,
+  check_softmax(chip, kBFloat16, 1, 262147, 30, Logits::kNormal);
+  check_softmax(chip, kBFloat16, chip.cores + 5, 35000, 0,
                 Logits::kNormal);  // Cores that change rows.
-  check_softmax(chip, Number::kFloat32, 130 * chip.cores + 1, 9, 0,
+  check_softmax(chip, kFloat32, 130 * chip.cores + 1, 9, 0,
                 Logits::kNormal);  // Several writes of statistics.
 }
 

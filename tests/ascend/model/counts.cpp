@@ -24,12 +24,11 @@ int main(int, char** arguments) {
     std::cin >> scale >> shape.source_rows >> shape.target_rows >> shape.row_bytes >> count;
     std::vector<Run> runs(count);
     for (Run& run : runs) std::cin >> run.source >> run.target >> run.length;
-    CopyPlan plan =
-        plan_copy(chip, shape, runs.data(), count, scale == 1 ? Number::kBytes : Number::kBFloat16, scale);
+    CopyPlan plan = plan_copy(chip, shape, runs.data(), count, scale == 1 ? kBytes : kBFloat16, scale);
     pymmperf_copy_segments(nullptr, nullptr, reinterpret_cast<uint8_t*>(plan.pieces.data()), nullptr,
                            &plan.tiling);
   } else {
-    SoftmaxShape shape{0, 0, 0, Number::kBFloat16};
+    SoftmaxShape shape{0, 0, 0, kBFloat16};
     std::cin >> shape.rows >> shape.columns;
     shape.row_stride = shape.columns;
     std::vector<uint8_t> zeros(shape.rows * kValuesPerRow * sizeof(float));
