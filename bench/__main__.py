@@ -17,6 +17,7 @@ from bench import (
     image_sizes,
     rank_table,
     report,
+    scale,
     segments,
     sequence,
     small_calls,
@@ -60,6 +61,7 @@ def _cpu_cases(options: argparse.Namespace) -> list[tuple[str, Any]]:
         *compat.cases(),
         *segments.cases(),
         *small_calls.cases(),
+        *scale.cases(),
         *sequence.cases(),
         *cross_entropy.cases(),
     ]

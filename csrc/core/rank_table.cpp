@@ -171,7 +171,6 @@ void check_problem(Ints costs, Ints sizes, Ints owners, int64_t ranks, std::opti
   require(ranks > 0 && ranks <= kMostRanks, "world_size is out of range: ", ranks);
   require(sizes.size == costs.size && owners.size == costs.size, "costs, sizes and owners have ", costs.size,
           ", ", sizes.size, " and ", owners.size, " entries");
-  checked_total("costs", costs);
   checked_total("sizes", sizes);
   for (int64_t i = 0; i < owners.size; ++i) {
     require(owners[i] >= 0 && owners[i] < ranks, "owners[", i, "] = ", owners[i], " is outside the world");
@@ -184,8 +183,11 @@ void check_problem(Ints costs, Ints sizes, Ints owners, int64_t ranks, std::opti
 
 IntVector plan_balance(Ints costs, Ints sizes, Ints owners, int64_t ranks, int64_t limit, int64_t slack,
                        std::optional<Ints> counts) {
+  const int64_t total = checked_total("costs", costs);
   check_problem(costs, sizes, owners, ranks, counts);
   require(limit >= 0 && slack >= 0, "limit and slack must not be negative, got ", limit, " and ", slack);
+  // Otherwise the lightest rank could be the busiest too, and have less than no room.
+  require(limit >= total / ranks + (total % ranks > 0), "limit ", limit, " is below the mean load");
   const IntVector capacity =
       counts ? IntVector(counts->data, counts->data + ranks) : IntVector(ranks, costs.size);
   IntVector start(owners.data, owners.data + owners.size);

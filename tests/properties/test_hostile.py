@@ -5,7 +5,7 @@ Each call must refuse or be right. `make test-sanitized` also shows that it touc
 
 import numpy as np
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pymmperf.backend import loader
@@ -63,6 +63,7 @@ def test_the_run_tables(starts, lengths, rows, length, left):
 
 @many
 @given(st.lists(st.tuples(HOSTILE, HOSTILE, HOSTILE), max_size=4), HOSTILE, HOSTILE, HOSTILE, st.none() | VECTORS)
+@example([(2**62, 1, 0)], 1, 0, 0, None)
 def test_the_planners(items, ranks, limit, slack, counts):
     native, (costs, sizes, owners) = loader.load(), np.array(items, dtype=np.int64).reshape(-1, 3).T.copy()
     counts = None if counts is None else np.array(counts, dtype=np.int64)
