@@ -26,7 +26,7 @@ from pymmperf.balance.encoder.runner import Runner
 from pymmperf.balance.samples.schedule import as_given, plan_schedule
 from pymmperf.cli.patches import PatchGrid
 from pymmperf.comm.groups import separate_group
-from pymmperf.integrations.transformers import qwen2_5_vl
+from pymmperf.integrations.transformers.qwen import describe_vision_encoder, patch_width
 
 _STEPS, _IMAGES_PER_RANK = 8, 4
 _JOB_SIZES, _ITEMS_PER_RANK = (1024, 4096, 16384), 16
@@ -67,7 +67,7 @@ def _step_case(pixel_sizes: np.ndarray) -> Case:
     torch.manual_seed(0)
     stock = qwen.Qwen2_5_VisionTransformerPretrainedModel._from_config(config)
     ours, greedy, no_work = copy.deepcopy(stock), copy.deepcopy(stock), _NoWork(config.out_hidden_size)
-    spec = qwen2_5_vl.describe_vision_encoder(config)
+    spec = describe_vision_encoder(config)
     balancers = {
         "balance_encoder": pymmperf.balance_encoder(ours, spec),
         "greedy": EncoderBalancer(greedy, Runner("greedy", spec, _Greedy.data_parallel(separate_group(None)))),
@@ -76,7 +76,7 @@ def _step_case(pixel_sizes: np.ndarray) -> Case:
 
     drawn = np.random.default_rng(0).choice(pixel_sizes, (_STEPS, dist.get_world_size(), _IMAGES_PER_RANK))
     grids = [torch.tensor([(1, *2 * PatchGrid().cells(size)) for size in step]) for step in drawn[:, dist.get_rank()]]
-    batches = [(torch.randn(int(grid.prod(1).sum()), qwen2_5_vl.patch_width(config)), grid) for grid in grids]
+    batches = [(torch.randn(int(grid.prod(1).sum()), patch_width(config)), grid) for grid in grids]
 
     def train(encoder: nn.Module) -> None:
         for pixels, grid in batches:

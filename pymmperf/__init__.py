@@ -11,6 +11,8 @@ from pymmperf.balance.samples.media import Media
 from pymmperf.comm.ragged import ragged_all_gather, ragged_split
 from pymmperf.integrations.megatron import bind_megatron
 from pymmperf.integrations.transformers import patch_model
+from pymmperf.integrations.transformers.family import Modality, ModelFamily, Tower
+from pymmperf.integrations.transformers.registry import register_family
 from pymmperf.layouts import ModuleLayouts
 from pymmperf.loss.causal import causal_lm_loss
 from pymmperf.loss.denominator import loss_denominator
@@ -29,10 +31,13 @@ __all__ = [
     "CostModel",
     "EncoderSpec",
     "Media",
+    "Modality",
+    "ModelFamily",
     "ModuleLayouts",
     "Plan",
     "Rows",
     "SequenceSharding",
+    "Tower",
     "active_backend",
     "balance_encoder",
     "balance_samples",
@@ -45,6 +50,7 @@ __all__ = [
     "plan_balance",
     "ragged_all_gather",
     "ragged_split",
+    "register_family",
     "set_backend",
     "shard_batch",
     "take_segments",

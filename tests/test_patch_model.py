@@ -172,5 +172,5 @@ def test_patching_before_the_ranks_have_joined_warns(monkeypatch):
 
 
 def test_other_models_are_refused_by_name():
-    with pytest.raises(TypeError, match=r"Qwen2_5_VLForConditionalGeneration.* Linear"):
+    with pytest.raises(TypeError, match=r"must be a transformers model.* Linear"):
         patch_model(torch.nn.Linear(1, 1))

@@ -173,7 +173,8 @@ def test_one_ranks_bad_batch_raise_on_both():
         ({"image_grid_thw": None}, TypeError, r"rank 1 .* image_grid_thw must be a tensor"),
         ({"image_grid_thw": torch.tensor([[1, 1, 8]])}, ValueError, r"rank 1 .* multiple of \(1, 2, 2\)"),
         ({"pixel_values": torch.empty(0, PATCH_WIDTH)}, ValueError, r"rank 1 .* \[0, 24\], .* \[8, 24\]"),
-        ({"image_grid_thw": torch.tensor([MEDIUM])}, ValueError, r"rank 1 .* 2 places .* describes 6"),
+        ({"image_grid_thw": torch.tensor([MEDIUM])}, ValueError, r"rank 1 .* \[8, 24\], .* \[24, 24\]"),
+        (make_batch(1, [MEDIUM]) | {"input_ids": batch["input_ids"], "labels": None}, ValueError, "2 places .* 6"),
         ({"labels": batch["labels"].clamp(min=500)}, IndexError, r"rank 1 .* labels holds 500"),
         ({"labels": batch["labels"][:, 1:]}, ValueError, r"rank 1 .* labels has shape"),
         ({"pixel_values": [1.0]}, TypeError, r"rank 1 .* pixel_values must be a tensor"),
@@ -194,9 +195,3 @@ def test_one_rank_may_evaluate_and_generate_alone():
         )
         assert torch.equal(model.eval()(**batch).logits, tiny_model().eval()(**batch).logits)
     assert_follows_one_process(model.train(), ddp(model), tiny_model(), STEPS[:1])
-
-
-@on_ranks(2)
-def test_context_parallelism_is_refused():
-    with pytest.raises(NotImplementedError, match="cp_group has 2 ranks"):
-        pymmperf.patch_model(tiny_model(), cp_group=dist.group.WORLD)

@@ -63,11 +63,30 @@ def separate_group(group: GroupLike) -> dist.ProcessGroup:
     """
     if not dist.is_initialized():
         return resolve_group(group)
+    return _create(_described_by_all(group))
+
+
+def joint_group(first: GroupLike, second: GroupLike) -> dist.ProcessGroup:
+    """A separate group of the ranks in `second` of every rank in `first`: a plane of a grid. Every rank calls this."""
+    firsts, seconds = _described_by_all(first), _described_by_all(second)
+    planes = {
+        members: tuple(sorted({rank for member in members for rank in seconds[member][0]}))
+        for members in {members for members, _, _ in firsts}
+    }
+    return _create([(planes[members], backend, timeout) for members, backend, timeout in firsts])
+
+
+def _described_by_all(group: GroupLike) -> list[Any]:
     wishes: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(wishes, _describe(group))
     for rank, wish in enumerate(wishes):
         if wish is None:
             raise ValueError(f"the group given on rank {rank} is not a process group that contains that rank")
+    return wishes
+
+
+def _create(wishes: list[Any]) -> dist.ProcessGroup:
+    """This rank's group, from every rank's members, back end and time-out."""
     # Equal lists become one object, so that comparing them does not take a step for each member.
     distinct = {wish: wish for wish in wishes}
     member_lists = {members: members for members, _, _ in distinct}

@@ -57,7 +57,7 @@ def describe_inputs(spec: EncoderSpec, arguments: Arguments) -> tuple[InputForms
     """This rank's forms, and its integers: the inputs' widths, then for each item its size, cost and rows."""
     tensors = [arguments.get(key) for key in spec.inputs]
     labels = [arguments.label(key) for key in spec.inputs]
-    sizes = _read_own_sizes(spec, arguments, labels[0], tensors[0])
+    sizes = read_own_sizes(spec, arguments, labels[0], tensors[0])
     units, slices = sizes, np.ones(len(sizes), dtype=np.int64)
     if spec.split_slices and len(sizes):
         units, slices = np.column_stack([slices, sizes[:, 1:]]), sizes[:, 0]
@@ -87,7 +87,7 @@ def describe_inputs(spec: EncoderSpec, arguments: Arguments) -> tuple[InputForms
     return InputForms(tuple(forms), size_shape, sizes_form), np.append(widths, np.column_stack(columns))
 
 
-def _read_own_sizes(spec: EncoderSpec, arguments: Arguments, first_label: str, first: Any) -> IntArray:
+def read_own_sizes(spec: EncoderSpec, arguments: Arguments, first_label: str, first: Any) -> IntArray:
     if first is not None:
         check_tensor(first_label, first)
     is_empty = first is None or first.numel() == 0

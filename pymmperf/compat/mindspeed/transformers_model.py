@@ -14,7 +14,7 @@ from pymmperf._overrides import Override
 from pymmperf.compat import _host
 from pymmperf.compat.mindspeed._model_losses import LOSS_KEYWORDS, Losses
 from pymmperf.compat.mindspeed.chunkloss import calculate_chunk_size
-from pymmperf.integrations.transformers.fused_loss import head_obstacle, warn_unfused
+from pymmperf.integrations.transformers.head import head_obstacle, warn_unfused
 
 __all__ = ["TransformersModel"]
 

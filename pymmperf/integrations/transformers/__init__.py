@@ -1,112 +1,136 @@
-"""`patch_model`: balanced encoders and a fused loss for stock transformers models."""
+"""`patch_model`: balanced encoders, a fused loss and context parallelism for stock transformers models."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+import warnings
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 
-from pymmperf._overrides import Override, forward_like
-from pymmperf.balance.encoder.arguments import positional_names
-from pymmperf.balance.report import BalanceReport
-from pymmperf.comm.groups import GroupLike, separate_group, warn_if_too_early
-from pymmperf.integrations.transformers import qwen2_5_vl
+from pymmperf.comm.groups import GroupLike, resolve_group, warn_if_too_early
 from pymmperf.integrations.transformers.census import Census
-from pymmperf.integrations.transformers.fused_loss import FusedLoss, can_fuse
-from pymmperf.ops.checks import as_int
+from pymmperf.integrations.transformers.family import ModelFamily, resolve
+from pymmperf.integrations.transformers.handle import (
+    Features,
+    PatchHandle,
+    fusion_obstacle,
+    remove_patch,
+    runs_forward_of,
+)
+from pymmperf.integrations.transformers.loss import LossOptions, has_stock_loss
+from pymmperf.integrations.transformers.probe import logits_obstacle
+from pymmperf.integrations.transformers.ranks import Ranks
+from pymmperf.integrations.transformers.registry import find_model
+from pymmperf.integrations.transformers.trainer import check_trainer
+from pymmperf.loss.modes import MODES
+from pymmperf.ops.checks import as_int, check_choice
 from pymmperf.ops.cross_entropy import DEFAULT_WORKSPACE_BYTES
-
-_HANDLE = "_pymmperf_patch"
 
 
 def patch_model(
     model: nn.Module,
     *,
     dp_group: GroupLike = None,
-    cp_group: "dist.ProcessGroup | None" = None,
+    cp_group: GroupLike = None,
     balance_encoder: bool = True,
     fuse_loss: bool = True,
+    loss_mode: str | None = None,
+    trainer: Any = None,
+    parallel_evaluation: bool = False,
     workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
-) -> "PatchHandle":
-    """Speed up the training of a transformers Qwen2.5-VL model, with the same loss and gradients.
+) -> PatchHandle:
+    """Speed up the training of a transformers model, with the same loss and gradients.
 
     Call it on every rank, after `init_process_group` and before DDP or `fully_shard`. It changes no parameter
     and no checkpoint key, and only training calls differ: evaluation and `generate` run the stock code and no
-    collective. Patching again replaces the earlier patch.
+    collective. Patching again replaces the earlier patch. A model of no known family gets what is safe, and a
+    warning says what that is; `register_family` describes further ones.
 
     Args:
-        model: a `Qwen2_5_VLForConditionalGeneration`, or a wrapper around one.
-        dp_group: the ranks that share images. The default is all ranks, or none without torch.distributed.
-            Under FSDP2 it must hold every rank that the encoder is sharded over.
-        cp_group: must be None or a single rank; context parallelism is not supported.
-        balance_encoder: share images and videos among the ranks by their cost. All ranks of the group then
-            have to make equally many training calls, which rules out DDP's `join`. In a step with no images on
+        model: a transformers model with a language-model head, or a wrapper around one.
+        dp_group: the ranks that share images. The default is all ranks, or none without torch.distributed. It may
+            hold the ranks of `cp_group` or not, but no tensor-parallel ones. Under FSDP2, the two groups together
+            must span every rank that an encoder is sharded over.
+        cp_group: the ranks that share each sequence, with Ulysses attention. They are all given the same whole
+            batch, and DDP or FSDP2 must average over them too. None is no context parallelism.
+        balance_encoder: share images, videos and audio among the ranks by their cost. All ranks of the group then
+            have to make equally many training calls, which rules out DDP's `join`. In a step with no items on
             any rank, a trainable encoder gets zero gradients rather than none, as default DDP requires.
-        fuse_loss: use `linear_cross_entropy`. A training call with labels then returns `logits=None`.
+        fuse_loss: compute the loss without the logits. A training call with labels then returns `logits=None`.
+        loss_mode: a mode of `causal_lm_loss`; None normalises as the stock model does. With a mode, a training call
+            takes the keyword `loss_denominator`, for gradient accumulation.
+        trainer: the model's `transformers.Trainer`, which then applies `loss_mode` to each whole optimiser step.
+        parallel_evaluation: evaluation calls with labels are balanced and context-parallel too, so all ranks must
+            make them together. FSDP2 needs that to evaluate batches whose modalities differ between ranks.
         workspace_bytes: the fused loss's memory budget.
     """
-    target = qwen2_5_vl.find_model(model)
-    if cp_group is not None and not isinstance(cp_group, dist.ProcessGroup):
-        raise TypeError(f"cp_group must be a process group or None, got {cp_group!r}")
-    if cp_group is not None and cp_group.size() > 1:
-        raise NotImplementedError(f"patch_model has no context parallelism, but cp_group has {cp_group.size()} ranks")
+    target, stock_class, described = find_model(model)
+    family, name = described or ModelFamily(), type(target).__name__
     workspace_bytes = as_int("workspace_bytes", workspace_bytes, minimum=1)
-    census = None
-    if balance_encoder:
+    if loss_mode is not None:
+        check_choice("loss_mode", loss_mode, MODES)
+        if not has_stock_loss(target) or getattr(target.config, "is_encoder_decoder", False):
+            raise ValueError(f"loss_mode needs transformers' next-token loss, but {name} has another loss_function")
+    if trainer is not None:
+        check_trainer(trainer, target, loss_mode)
+    if cp_group is not None and resolve_group(cp_group, "cp_group").size() == 1:
+        cp_group = None
+    if cp_group is not None and not family.context_parallel:
+        raise NotImplementedError(
+            f"{name} is not known to mix tokens in attention alone, which context parallelism needs; "
+            "if it does, say so with register_family"
+        )
+    _check_paths(target, family)
+    remove_patch(target)
+
+    balances = balance_encoder and bool(family.towers)
+    if balances or loss_mode is not None:
         warn_if_too_early("patch_model", dp_group)
-    if balance_encoder and dist.is_initialized() and dist.get_world_size() > 1:
-        group = separate_group(dp_group)
-        census = Census(target, group) if group.size() > 1 else None
-    return PatchHandle(target, census, workspace_bytes if fuse_loss else None)
+    ranks = census = None
+    if dist.is_initialized() and dist.get_world_size() > 1 and (balances or cp_group is not None or loss_mode):
+        ranks = Ranks(dp_group, cp_group)
+        census = Census(target, family, ranks.placement()) if balances and ranks.all.group.size() > 1 else None
+
+    skipped, is_surprise = {}, described is None
+    if balance_encoder and not family.towers and (encoders := _encoder_configs(target.config)):
+        skipped["balance_encoder"] = f"no family describes its {' and '.join(encoders)}"
+        is_surprise = True
+    elif balances and census is None:
+        skipped["balance_encoder"] = "there is no other rank to share with"
+    fuses = bool(fuse_loss)
+    if fuse_loss:
+        reason = fusion_obstacle(target, runs_forward_of(target, stock_class))
+        if not family.trust_head and (reason := reason or logits_obstacle(target)) is not None:
+            fuses, is_surprise = False, True
+        if reason is not None:
+            skipped["fuse_loss"] = reason
+
+    is_applied = {
+        "balance_encoder": census is not None,
+        "fuse_loss": fuse_loss and "fuse_loss" not in skipped,
+        "loss_mode": loss_mode is not None,
+        "context_parallel": cp_group is not None,
+    }
+    applied = tuple(feature for feature, holds in is_applied.items() if holds)
+    loss = LossOptions(loss_mode, workspace_bytes, family.softcap)
+    features = Features(ranks, census, fuses, loss, bool(parallel_evaluation), applied, skipped)
+    handle = PatchHandle(target, stock_class, family, features, trainer)
+    if is_surprise:
+        knows = "does not know" if described is None else "knows only part of"
+        warnings.warn(f"patch_model {knows} {handle}.", RuntimeWarning, stacklevel=2)
+    return handle
 
 
-class PatchHandle:
-    """What `patch_model` returns. The patch is one override of `forward`; all else lasts for one call."""
+def _check_paths(model: Any, family: ModelFamily) -> None:
+    """Now, rather than on the one rank that first needs them."""
+    paths = [family.decoder] if family.towers else []
+    if family.context_parallel:
+        paths.append(f"{family.decoder}.layers")
+    for tower in family.towers:
+        paths += [tower.encoder, tower.features, *tower.unused, *filter(None, [tower.projector])]
+    for path in paths:
+        resolve(model, path)
 
-    def __init__(self, model: nn.Module, census: Census | None, workspace_bytes: int | None) -> None:
-        if _HANDLE in vars(model):
-            vars(model)[_HANDLE].remove()
-        self._model, self._census, self._workspace_bytes = model, census, workspace_bytes
-        self._stock_forward: Callable[..., Any] = model.forward
-        stock_class = qwen2_5_vl.stock_class(model)
-        # accelerate wraps forward for mixed precision, and keeps the original under this name.
-        unwrapped = vars(model).get("_original_forward", model.forward)
-        self._has_stock_forward = getattr(unwrapped, "__func__", None) is stock_class.forward
-        self._argument_names = positional_names(type(model).forward)[1:] or positional_names(stock_class.forward)[1:]
-        forward = forward_like(self._forward, self._stock_forward)
-        self._overrides = [Override(model, "forward", forward), Override(model, _HANDLE, self)]
 
-    @property
-    def last(self) -> BalanceReport:
-        """What the latest call of the encoder gained."""
-        return BalanceReport() if self._census is None else self._census.runner.last
-
-    @property
-    def total(self) -> BalanceReport:
-        return BalanceReport() if self._census is None else self._census.runner.total
-
-    def remove(self) -> None:
-        """Restore the stock model. Calling it again does nothing."""
-        while self._overrides:
-            self._overrides.pop().undo()
-
-    def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        model = self._model
-        # A wrapper added after the patch may still call it once it is removed.
-        if not model.training or not self._overrides:
-            return self._stock_forward(*args, **kwargs)
-        positional = self._argument_names[: len(args)]
-        inputs = dict(zip(positional, args, strict=False)) | kwargs
-        with ExitStack() as call:
-            # Without gradients this is no training step, so the other ranks may not be making the call.
-            if self._census is not None and torch.is_grad_enabled():
-                call.enter_context(self._census.equal_encoder_calls(model, inputs))
-            fused = None
-            wants_loss = inputs.get("labels") is not None
-            if self._workspace_bytes is not None and wants_loss and can_fuse(model, self._has_stock_forward):
-                fused = call.enter_context(FusedLoss(model, inputs, self._workspace_bytes))
-            keywords = {name: inputs[name] for name in kwargs}
-            output = self._stock_forward(*map(inputs.get, positional), *args[len(positional) :], **keywords)
-            return output if fused is None else fused.without_logits(output)
+def _encoder_configs(config: Any) -> list[str]:
+    kinds = ("vision", "visual", "image", "video", "audio", "speech")
+    return [name for name in config.sub_configs if name.startswith(kinds) and getattr(config, name, None) is not None]

@@ -1,0 +1,61 @@
+"""Ulysses attention as an entry of transformers' attention interface, around the model's own implementation."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor, nn
+
+from pymmperf._overrides import Override
+from pymmperf.sequence.sharding import SequenceSharding
+from pymmperf.sequence.ulysses import ulysses_attention
+
+KEYWORD = "pymmperf_cut"
+_IMPLEMENTATION = "pymmperf_ulysses"
+
+
+class Cut:
+    """Reaches attention among a layer's keywords, so that a checkpointed layer finds it again in the backward pass."""
+
+    def __init__(self, sharding: SequenceSharding) -> None:
+        self.sharding, self.was_used = sharding, False
+
+
+class _View:
+    """An object with some attributes replaced."""
+
+    def __init__(self, viewed: Any, **replaced: Any) -> None:
+        vars(self).update(replaced, _viewed=viewed)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_viewed":  # copy and pickle must see the view itself.
+            raise AttributeError(name)
+        return getattr(self._viewed, name)
+
+
+def route_attention(decoder: nn.Module) -> list[Override]:
+    """Only the attention modules see the new name: masks are made, and configs saved, for the stock one."""
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(_IMPLEMENTATION, _attention)
+    modules = [each for each in decoder.modules() if {"config", "num_key_value_groups"} <= vars(each).keys()]
+    if not modules:
+        raise ValueError(f"the family's decoder, a {type(decoder).__name__}, has no attention of transformers' kind")
+    return [Override(each, "config", _View(each.config, _attn_implementation=_IMPLEMENTATION)) for each in modules]
+
+
+def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> tuple[Tensor, Any]:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    config, cut = module.config._viewed, options.pop(KEYWORD, None)
+    # Each model's file has its own eager attention.
+    eager = inspect.unwrap(type(module).forward).__globals__.get("eager_attention_forward")
+    stock = ALL_ATTENTION_FUNCTIONS.get_interface(config._attn_implementation, eager)
+    if cut is None:
+        return stock(_View(module, config=config), query, key, value, mask, **options)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        view = _View(module, config=config, num_key_value_groups=query.shape[1] // key.shape[1])
+        return stock(view, query, key, value, mask, **options)[0].transpose(1, 2)
+
+    cut.was_used = True
+    return ulysses_attention(attend, query, key, value, cut.sharding).transpose(1, 2).contiguous(), None

@@ -1,0 +1,104 @@
+"""How a kind of model is described to `patch_model`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from pymmperf.balance.encoder.spec import EncoderSpec
+from pymmperf.ops.checks import as_int, check_tensor
+
+
+@dataclass(frozen=True)
+class Modality:
+    """An argument of the model's `forward`, such as "pixel_values", that makes one call of an encoder if given."""
+
+    data: str
+    _: KW_ONLY
+    sizes: str | None = None
+    """The integer argument that has to come with it, such as "image_grid_thw"."""
+    token_id: int | None = None
+    """The placeholder in `input_ids` that its features replace."""
+    count: Callable[[Tensor, Any], int] | None = None
+    """From the data and the sizes (on the CPU, or None) to the number of placeholders. It may raise for bad ones."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.data, str):
+            raise TypeError(f"data must be the name of an argument, got {self.data!r}")
+        if self.count is not None and not callable(self.count):
+            raise TypeError(f"count must be a function of the data and the sizes, got {self.count!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tower:
+    """One encoder of a model. Modules and methods go by their paths from the model, such as "model.visual"."""
+
+    encoder: str
+    spec: EncoderSpec
+    """The call that the model makes of the encoder."""
+    modalities: Sequence[Modality]
+    features: str
+    """The method that takes the first modality through the encoder and the projector."""
+    blank: Mapping[str, Tensor]
+    """Arguments of `features` for one small item. A rank that lacks the modality calls it with these."""
+    projector: str | None = None
+    """The module after the encoder, if `features` has one."""
+    options: Sequence[str] = ()
+    """Arguments of the model that `features` takes too, and that change what the encoder returns."""
+    uniform_dims: int = 0
+    """Ranks can trade items only if this many last dims of their data are equal; else each encodes its own."""
+    unused: Sequence[str] = ()
+    """Modules that never get a gradient. They are given zeros, since default DDP waits for every parameter."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.spec, EncoderSpec):
+            raise TypeError(f"spec must be an EncoderSpec, got {self.spec!r}")
+        _check_list("modalities", self.modalities, Modality)
+        if not self.modalities:
+            raise ValueError("a tower needs at least one Modality")
+        if not isinstance(self.blank, Mapping) or self.modalities[0].data not in self.blank:
+            raise ValueError(f"blank must hold a tensor for {self.modalities[0].data!r}, the first modality")
+        for name, value in self.blank.items():
+            check_tensor(f"blank[{name!r}]", value)
+        as_int("uniform_dims", self.uniform_dims, minimum=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFamily:
+    """What `patch_model` has to know of one transformers class."""
+
+    decoder: str = "model"
+    """The path of the stack of decoder layers. A model with towers calls it with the keyword `inputs_embeds`."""
+    towers: Sequence[Tower] = ()
+    """In the order in which the model calls them."""
+    trust_head: bool = False
+    """Nothing but the loss reads the head's logits, after any `softcap`. By default a short trial call finds out."""
+    softcap: str | None = None
+    """The attribute of the text config that holds the soft cap of the logits."""
+    context_parallel: bool = False
+    """The decoder's `layers` take `position_embeddings`, and mix tokens only through the attention interface."""
+    marked_rows: Mapping[str, str] = field(default_factory=dict)
+    """An argument of the decoder that lists tensors with a row for some tokens -> the mask that marks those."""
+    check: Callable[[Mapping[str, Any]], None] | None = None
+    """Raises for a batch that the model would refuse later, when the other ranks could no longer be told."""
+
+    def __post_init__(self) -> None:
+        _check_list("towers", self.towers, Tower)
+        if self.softcap is not None and not self.trust_head:
+            raise ValueError("softcap needs trust_head=True: a trial call cannot tell a soft cap from other changes")
+
+
+def _check_list(name: str, values: Any, kind: type) -> None:
+    if not isinstance(values, Sequence) or not all(isinstance(value, kind) for value in values):
+        raise TypeError(f"{name} must be a list of {kind.__name__}, got {values!r}")
+
+
+def resolve(model: Any, path: str) -> Any:
+    """Looked up at each use, since wrappers may have replaced a module since the patch."""
+    found = model
+    for name in path.split("."):
+        if not hasattr(found, name):
+            raise ValueError(f"the family names {path!r}, but {type(found).__name__} has no {name!r}")
+        found = getattr(found, name)
+    return found
