@@ -167,6 +167,8 @@ def make_batch(name, seed, images=0, videos=0, clips=0, words=5):
 def shard_by_block(model, **options):
     """Every block, encoder, projector and merger is a unit, as are an embedding and a head that are not tied."""
     names = ("visual", "audio_tower", "vision_tower", "vision_model", "multi_modal_projector", "connector", "merger")
+    if getattr(model.config, "vision_feature_layer", -1) != -1:
+        names = set(names) - {"vision_tower"}  # As a unit, the stock encoder no longer records its hidden states.
     units = []
     for name, module in model.named_modules():
         if name.rpartition(".")[2] in (*names, "language_model", "text_model"):

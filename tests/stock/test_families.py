@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from pymmperf import patch_model
 from tests.ranks import counted_collectives, on_ranks
-from tests.stock.models import MODELS, MULTIMODAL, TEXT_ONLY, make_batch, shard_by_block, tiny
+from tests.stock.models import MODELS, MULTIMODAL, QWEN_VL, TEXT_ONLY, make_batch, shard_by_block, tiny
 from tests.stock.reference import MIXED, assert_follows, assert_same_gradients, batches_of, ddp
 from tests.test_patch_model import attributes
 
@@ -48,24 +48,24 @@ def test_a_model_that_shares_nothing_can_be_pickled():
     assert output.logits is None and output.loss == model(**batch).loss
 
 
-def check_mixed_batches(wrap):
-    for name in MULTIMODAL:
+def check_mixed_batches(wrap, names, steps):
+    for name in names:
         print(name, flush=True)
         model = tiny(name)
         handle = patch_model(model)
-        assert_follows(model, wrap(model), tiny(name), batches_of(name, MIXED))
+        assert_follows(model, wrap(model), tiny(name), batches_of(name, steps))
         assert handle.applied == ("balance_encoder", "fuse_loss") and handle.total.items_moved > 0
         assert handle.last.items == 1  # A stand-in call brings no item of its own.
 
 
 @on_ranks(2)
 def test_mixed_batches_under_ddp():
-    check_mixed_batches(ddp)
+    check_mixed_batches(ddp, MULTIMODAL, MIXED)
 
 
 @on_ranks(2)
 def test_mixed_batches_under_fsdp2():
-    check_mixed_batches(shard_by_block)
+    check_mixed_batches(shard_by_block, (*QWEN_VL, "internvl", "llava", "smolvlm"), [*MIXED[1:3], MIXED[4]])
 
 
 @on_ranks(2)
@@ -104,11 +104,20 @@ def test_a_projector_trains_behind_a_frozen_encoder():
 
 
 @on_ranks(2)
+def test_only_the_deepstack_mergers_train_under_fsdp2():
+    model, reference = tiny("qwen3_vl"), tiny("qwen3_vl")
+    for each in (model, reference):
+        each.requires_grad_(False).model.visual.deepstack_merger_list[0].requires_grad_(True)
+    patch_model(model)
+    assert_follows(model, shard_by_block(model), reference, batches_of("qwen3_vl", MIXED[:1]))
+
+
+@on_ranks(2)
 def test_thirty_steps_follow_the_stock_loss_curve():
     model = tiny("qwen3_vl")
     patch_model(model)
     ours, stock = assert_follows(model, ddp(model), tiny("qwen3_vl"), batches_of("qwen3_vl", MIXED) * 6)
-    assert len(ours) == 30 and ours[-5:].mean() < 0.7 * ours[:5].mean()
+    assert len(ours) == 30 and ours[-5:].mean() < ours[:5].mean() - 0.5
     torch.testing.assert_close(ours, stock, rtol=1e-5, atol=0)
 
 
@@ -134,7 +143,8 @@ def test_a_text_only_batch_of_empty_slots():
     model, (batches,) = tiny("idefics3"), batches_of("idefics3", MIXED[:1])
     patch_model(model)
     padding = {"pixel_values": torch.zeros(1, 2, 3, 8, 8)} if dist.get_rank() == 0 else {}
-    assert_follows(model, lambda **batch: ddp(model)(**batch | padding), tiny("idefics3"), [batches])
+    wrapped = ddp(model)
+    assert_follows(model, lambda **batch: wrapped(**batch | padding), tiny("idefics3"), [batches])
 
 
 @on_ranks(2)

@@ -21,6 +21,7 @@ from pymmperf.balance.report import BalanceReport
 from pymmperf.integrations.transformers.batch import present_data
 from pymmperf.integrations.transformers.family import ModelFamily, Tower, resolve
 from pymmperf.ops.checks import IntArray
+from pymmperf.ops.cross_entropy.arguments import is_dtensor
 
 
 class Census:
@@ -67,8 +68,9 @@ class Census:
                 hook = partial(forward_pass.before_encoder, index)
                 call.enter_context(encoder.register_forward_pre_hook(hook, prepend=True))
         decoder = resolve(model, self.family.decoder)
-        hook = partial(forward_pass.before_decoder)
-        call.enter_context(decoder.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
+        call.enter_context(
+            decoder.register_forward_pre_hook(forward_pass.before_decoder, prepend=True, with_kwargs=True)
+        )
 
 
 def _parameters_of(encoder: nn.Module, tower: Tower) -> Parameters:
@@ -87,7 +89,13 @@ class _ForwardPass:
     def encode(self, index: int, encoder: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         runner = self._census.latest = self._census.runners[index]
         run = partial(run_stand_in, runner) if self._is_standing_in else runner.run
-        return run(encoder, forward, self._census.parameters[index], *args, **kwargs)
+        output = run(encoder, forward, self._census.parameters[index], *args, **kwargs)
+        features = [x for _, x in tensors_in(output)]
+        if len({x.requires_grad for x in features}) > 1:
+            # A stand-in's features all enter at the first layer. Were only the real ones that enter later to need
+            # a gradient, the ranks' backward passes would end at different layers.
+            self._loose_ends += features
+        return output
 
     @run_eagerly
     def before_encoder(self, index: int, _encoder: nn.Module, _args: Any) -> None:
@@ -132,4 +140,4 @@ class _ForwardPass:
     def _unused_parameters(self) -> list[Tensor]:
         """Less those that FSDP2 has sharded: it does not wait for them."""
         modules = (resolve(self._model, path) for tower in self._census.family.towers for path in tower.unused)
-        return [p for module in modules for p in module.parameters() if not hasattr(p, "device_mesh")]
+        return [p for module in modules for p in module.parameters() if not is_dtensor(p)]

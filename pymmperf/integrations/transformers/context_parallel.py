@@ -51,7 +51,7 @@ class CutDecoder:
     def enter(self, call: ExitStack, model: Any, *, gathers: bool) -> None:
         """Until `call` ends. Unless it `gathers`, the decoder returns the shard of its last hidden state."""
         decoder = resolve(model, self._family.decoder)
-        call.enter_context(decoder.register_forward_pre_hook(partial(self._before_decoder), with_kwargs=True))
+        call.enter_context(decoder.register_forward_pre_hook(self._before_decoder, with_kwargs=True))
         for index, layer in enumerate(decoder.layers):
             hook = partial(self._before_layer, index == 0)
             call.enter_context(layer.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from pymmperf._overrides import Override
+from pymmperf.ops.cross_entropy.arguments import is_dtensor
 
 
 def head_obstacle(head: nn.Module | None, *, may_be_sharded: bool = False) -> str | None:
@@ -20,6 +21,9 @@ def head_obstacle(head: nn.Module | None, *, may_be_sharded: bool = False) -> st
     is_replaced = own_forward is not None and not (may_be_sharded and _is_columnwise_forward(own_forward))
     if type(head).forward is not nn.Linear.forward or is_replaced:
         return f"the head, a {type(head).__module__}.{type(head).__name__}, has a forward of its own"
+    weight = head._parameters.get("weight")
+    if weight is not None and type(weight) not in (nn.Parameter, Tensor) and not is_dtensor(weight):
+        return f"the head's weight is a {type(weight).__name__}, which may multiply in a way of its own"
     for hook in (*head._forward_hooks.values(), *head._backward_hooks.values(), *head._backward_pre_hooks.values()):
         is_fsdp = str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
         if not is_fsdp and not (may_be_sharded and _is_columnwise_hook(hook)):
@@ -45,7 +49,7 @@ def replace_head(call: ExitStack, head: nn.Module, forward: Callable[[Tensor], T
 def is_tensor_parallel(module: nn.Module) -> bool:
     """Whether torch's `parallelize_module` or a `tp_plan` of transformers has sharded the module's weight."""
     is_marked = "_distribute_module_applied" in vars(module) or _is_planned(vars(module).get("forward"))
-    return is_marked and hasattr(module._parameters.get("weight"), "device_mesh")
+    return is_marked and is_dtensor(module._parameters.get("weight"))
 
 
 def _captured(function: Any, name: str) -> Any:

@@ -48,7 +48,8 @@ def logits_obstacle(model: Any) -> str | None:
             module.training = was_training
         with torch.no_grad():
             for buffer, before in buffers:
-                buffer.copy_(before)
+                if not buffer.is_meta and not torch.equal(buffer, before):
+                    buffer.copy_(before)
 
 
 def _trial(model: Any, ids: Tensor) -> str | None:

@@ -1,6 +1,6 @@
 """Making transformers' Trainer normalise each optimiser step in the patch's loss mode."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -47,7 +47,7 @@ def _no_patch() -> None:
 
 
 def _with_denominator(
-    get_batches: Callable[..., tuple[list[Mapping[str, Any]], Any]],
+    get_batches: Callable[..., tuple[list[Any], Any]],
     mode: str,
     dp_group: GroupLike,
     *args: Any,
@@ -56,7 +56,7 @@ def _with_denominator(
     batches, _ = get_batches(*args, **kwargs)
     is_shifted = bool(batches) and batches[0].get("shift_labels") is not None
     denominator = loss_denominator(
-        (batch["shift_labels" if is_shifted else "labels"] for batch in batches),
+        (batch.get("shift_labels" if is_shifted else "labels") for batch in batches),
         mode=mode,
         dp_group=dp_group,
         cu_seqlens=map(packed_bounds, batches),
