@@ -5,7 +5,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 import pymmperf
-from bench import balance, compat, cross_entropy, image_sizes, rank_table, report, segments, sequence
+from bench import balance, compat, cross_entropy, image_sizes, rank_table, report, segments, sequence, step
 from bench.harness import measure
 from bench.ranks import OnRanks
 
@@ -35,6 +35,7 @@ def main() -> None:
         *compat.cases(),
         *segments.cases(),
         *sequence.cases(),
+        *step.cases(),
         *cross_entropy.cases(),
     ]
     chosen = {name: make_case for name, make_case in all_cases if pattern.search(name)}

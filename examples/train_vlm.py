@@ -64,16 +64,19 @@ def small_config() -> Qwen2_5_VLConfig:
     )
 
 
-def make_batch(config: Qwen2_5_VLConfig, step: int, rank: int) -> dict[str, torch.Tensor]:
-    """One packed sample: a masked prompt that holds images of log-normal sizes, then an answer."""
+def make_batch(
+    config: Qwen2_5_VLConfig, step: int, rank: int, cells: np.ndarray | None = None
+) -> dict[str, torch.Tensor]:
+    """One packed sample: a masked prompt that holds images, then an answer.
+
+    `cells` has each image's height and width in tokens. By default they are log-normal.
+    """
     random, prompt = np.random.default_rng([step, rank]), round(MASKED_SHARE * TOKENS)
-    while True:
+    while cells is None or cells.prod(1).sum() + IMAGES_PER_RANK >= prompt:
         sides = random.lognormal(math.log(5), 0.5, (IMAGES_PER_RANK, 1)) * random.uniform(
             0.8, 1.25, (IMAGES_PER_RANK, 2)
         )
         cells = sides.round().clip(min=1).astype(np.int64)
-        if cells.prod(1).sum() + IMAGES_PER_RANK < prompt:
-            break
     ids = torch.from_numpy(random.zipf(1.2, TOKENS) % 150_000)  # Word-like frequencies, so there is something to learn.
     start = 1
     for image_tokens in cells.prod(1).tolist():

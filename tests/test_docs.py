@@ -14,8 +14,9 @@ def run_examples(page):
     exec("\n".join(blocks), {})
 
 
-@pytest.mark.parametrize("page", ["api.md", "migration.md", "balancing.md", "losses.md"])
-def test_in_one_process(backend, page):
+@pytest.mark.parametrize("page", ["api.md", "migration.md", "balancing.md", "losses.md", "transformers.md"])
+def test_in_one_process(backend, page, monkeypatch):
+    monkeypatch.setattr("pymmperf.integrations.transformers.registry._registered", {})  # A page registers a family.
     run_examples(page)
 
 
