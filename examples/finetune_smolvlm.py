@@ -3,8 +3,9 @@
     python examples/finetune_smolvlm.py
     torchrun --standalone --nproc-per-node 2 examples/finetune_smolvlm.py --folder my_pictures --output tuned
 
-Without --folder it draws coloured shapes, and learns to name them in a terse format. In a folder, each picture needs
-a caption in a text file of the same name: cat.jpg and cat.txt. Needs Pillow, and downloads 0.5 GB on first use.
+Without --folder it draws coloured shapes, to be named in a terse format; a few steps teach only the format. In a
+folder, each picture needs a caption in a text file of the same name: cat.jpg and cat.txt. Needs Pillow, and downloads
+0.5 GB on first use.
 """
 
 import argparse

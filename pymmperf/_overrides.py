@@ -30,4 +30,4 @@ class Override:
         if self._had_one:
             setattr(self._owner, self._name, self._previous)
         else:
-            delattr(self._owner, self._name)
+            del vars(self._owner)[self._name]  # torch.compile would replay a delattr without the setattr before it.

@@ -48,6 +48,14 @@ def test_a_model_that_shares_nothing_can_be_pickled():
     assert output.logits is None and output.loss == model(**batch).loss
 
 
+def test_a_text_model_compiles_to_one_graph():
+    model, stock = (tiny("llama", num_hidden_layers=1) for _ in range(2))
+    patch_model(model)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert_follows(model, compiled, stock, batches_of("llama", [[{}]] * 2), replica=0)
+    assert "forward" not in vars(model.lm_head) and "_loss_function" not in vars(model)
+
+
 def check_mixed_batches(wrap, names, steps):
     for name in names:
         print(name, flush=True)
@@ -155,6 +163,7 @@ def test_one_ranks_bad_batch_raises_on_both():
         ("qwen3_vl", {"mm_token_type_ids": None}, ValueError, "needs the processor's mm_token_type_ids"),
         ("llava", {"pixel_values": torch.ones(2, 3, 8, 8)}, ValueError, "48 places for pixel_values, .* 32"),
         ("llava", {"pixel_values": torch.ones(3, 3, 4, 4)}, ValueError, "must be 8 pixels a side"),
+        ("llava", {"vision_feature_select_strategy": "full"}, ValueError, "differs from the config's"),
         ("internvl", {"vision_feature_layer": -2}, ValueError, "set it in the config"),
         ("smolvlm", {"pixel_values": torch.ones(3, 3, 8, 8)}, ValueError, "samples, slots"),
     ]

@@ -34,21 +34,17 @@ def assert_same_step(loss, model, stock_loss, stock):
 def test_smolvlm_with_a_text_only_rank():
     processor = transformers.AutoProcessor.from_pretrained(example.MODEL, size={"longest_edge": example.TILE_PIXELS})
     stock = transformers.AutoModelForImageTextToText.from_pretrained(example.MODEL, dtype=torch.float32).train()
-    batch = example.encode(processor, [example.drawn_samples(3)[1 + dist.get_rank()]])
-    assert ("pixel_values" in batch) == (dist.get_rank() == 1)
+    batches = [example.encode(processor, [sample]) for sample in example.drawn_samples(3)[1:]]
+    assert ["pixel_values" in batch for batch in batches] == [False, True]
     handle = patch_model(model := copy.deepcopy(stock))
     wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    output = wrapped(**batch)
+    output = wrapped(**batches[dist.get_rank()])
     output.loss.backward()
     assert output.logits is None and (handle.last.items, handle.last.items_moved) == (2, 1)
 
-    # Each rank runs the stock model on its own batch alone, and the gradients are averaged by hand.
-    stock_loss = stock(**batch).loss
-    (stock_loss / 2).backward()
-    for parameter in stock.parameters():
-        parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        dist.all_reduce(parameter.grad)
-    assert_same_step(output.loss, model, stock_loss, stock)
+    stock_losses = torch.stack([stock(**batch).loss for batch in batches])
+    stock_losses.mean().backward()
+    assert_same_step(output.loss, model, stock_losses[dist.get_rank()], stock)
 
 
 def check_smollm2(**options):

@@ -76,13 +76,13 @@ def assert_trained_as(trainer, name, samples, mode):
     torch.testing.assert_close(trainer.model.state_dict(), stock.state_dict(), rtol=1e-4, atol=1e-4)
 
 
-def check_trainer(name, mode, expected, *, gets_trainer):
+def check_trainer(name, mode, expected, *, gets_trainer, **options):
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     model, samples = tiny(name), samples_of(name, 3 * ranks)  # The last step has one micro-batch.
     with job() as folder:
         if not gets_trainer:
             patch_model(model, loss_mode=mode)
-        trainer = make_trainer(model, samples, folder)
+        trainer = make_trainer(model, samples, folder, **options)
         if gets_trainer:
             patch_model(model, loss_mode=mode, trainer=trainer)
         trainer.train()
@@ -99,7 +99,7 @@ def test_the_trainer_accumulates_uneven_labels_in_every_mode():
 def test_a_trainer_that_is_made_after_the_patch():
     # Trainer gives LLaVA the step's count of labels, and the Qwen-VL models none.
     check_trainer("llava", None, "token_mean", gets_trainer=False)
-    check_trainer("qwen3_vl", "token_mean", "token_mean", gets_trainer=False)
+    check_trainer("qwen3_vl", "token_mean", "token_mean", gets_trainer=False, ddp_find_unused_parameters=None)
 
 
 @pytest.mark.parametrize(
@@ -158,6 +158,8 @@ def test_the_trainer_with_bf16_and_checkpointing_logs_the_stock_losses():
         curves.append(logged_losses(trainer))
     assert outputs == [False] * 4 + [True] * 4
     torch.testing.assert_close(*curves, rtol=5e-3, atol=0)
+    # The trainer has left its autocast around the patch.
+    assert patch_model(model).applied == ("fuse_loss",) and model(**make_batch("internvl", 0)).logits is None
 
 
 def test_the_trainer_is_restored_and_not_copied():

@@ -39,6 +39,8 @@ class Census:
 
     def count(self, model: Any, inputs: dict[str, Any], host: Mapping[str, Tensor]) -> list[int]:
         """For each tower: this rank's calls, the least that it needs, and a digest of its items' shape."""
+        if self.family.check is not None:
+            self.family.check(inputs)
         counts = []
         for tower in self.family.towers:
             data = present_data(tower, inputs, host)
@@ -47,8 +49,6 @@ class Census:
             modules = [resolve(model, path) for path in (tower.encoder, tower.projector) if path is not None]
             trains = torch.is_grad_enabled() and any(p.requires_grad for each in modules for p in each.parameters())
             counts += [len(data), trains, zlib.crc32(repr(sorted(shapes)).encode())]
-        if self.family.check is not None:
-            self.family.check(inputs)
         return counts
 
     def equalise(self, call: ExitStack, model: Any, inputs: Mapping[str, Any], counts: IntArray, rank: int) -> None:

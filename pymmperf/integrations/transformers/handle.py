@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,6 +64,8 @@ def fusion_obstacle(model: Any, has_stock_forward: bool) -> str | None:
 def runs_forward_of(model: Any, stock_class: Any) -> bool:
     # accelerate wraps forward for mixed precision, and keeps the original under this name.
     unwrapped = vars(model).get("_original_forward", model.forward)
+    while isinstance(unwrapped, partial) and isinstance(getattr(unwrapped.func, "__self__", None), PatchHandle):
+        unwrapped = vars(unwrapped)["__wrapped__"]  # An earlier patch, which such a wrapper has kept in place.
     return getattr(unwrapped, "__func__", None) is stock_class.forward
 
 
@@ -134,10 +137,17 @@ class PatchHandle:
         is_joint = (model.training and torch.is_grad_enabled()) or (features.parallel_evaluation and has_labels)
         ranks = features.ranks if is_joint else None
 
+        def check_loss() -> None:
+            if trains_on_labels:
+                check_normalisation(model, inputs, features.loss.mode, denominator)
+
         with ExitStack() as call:
-            counts = self._check_on_all_ranks(ranks, inputs, denominator, trains_on_labels)
-            if ranks is not None and features.census is not None:
-                features.census.equalise(call, model, inputs, counts, ranks.all.group.rank())
+            if ranks is None or (features.census is None and ranks.sequence is None):
+                check_loss()
+            else:
+                counts = self._check_on_all_ranks(ranks, inputs, check_loss)
+                if features.census is not None:
+                    features.census.equalise(call, model, inputs, counts, ranks.all.group.rank())
             fuses, sharding, loss = trains_on_labels and self._can_fuse(), None, None
             if ranks is not None and ranks.sequence is not None:
                 decoder = CutDecoder(self._family, inputs, ranks.sequence.group)
@@ -145,7 +155,10 @@ class PatchHandle:
                 decoder.enter(call, model, gathers=sharding is None)
             if fuses or (trains_on_labels and features.loss.mode is not None):
                 loss = CallLoss(model, inputs, features.loss, denominator, SOLO if ranks is None else ranks.all.group)
-                loss.fuse(call, sharding) if fuses else loss.from_logits(call)
+                if fuses:
+                    loss.fuse(call, sharding)
+                else:
+                    loss.from_logits(call)
             keywords = {name: inputs[name] for name in kwargs} | ({"return_dict": True} if fuses else {})
             output = self._stock_forward(*map(inputs.get, positional), *args[len(positional) :], **keywords)
         if loss is not None:
@@ -164,19 +177,9 @@ class PatchHandle:
         return reason is None
 
     @run_eagerly
-    def _check_on_all_ranks(
-        self, ranks: Ranks | None, inputs: dict[str, Any], denominator: Any, trains_on_labels: bool
-    ) -> IntArray:
+    def _check_on_all_ranks(self, ranks: Ranks, inputs: dict[str, Any], check_loss: Callable[[], None]) -> IntArray:
         """Each rank's counts for the census. The exchanges nest, so a bad batch on one rank raises on all."""
         model, census = self._model, self._features.census
-
-        def check_loss() -> None:
-            if trains_on_labels:
-                check_normalisation(model, inputs, self._features.loss.mode, denominator)
-
-        if ranks is None or (census is None and ranks.sequence is None):
-            check_loss()
-            return np.zeros((1, 0), dtype=np.int64)
 
         def check_this_rank() -> tuple[list[int], Claim]:
             check_loss()

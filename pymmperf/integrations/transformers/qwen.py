@@ -123,6 +123,6 @@ def _audio_tower(config: Any) -> Tower:
 
 def _check_token_types(inputs: Mapping[str, Any]) -> None:
     given = {name for name, value in inputs.items() if value is not None}
-    has_grids = given & {"image_grid_thw", "video_grid_thw"}
+    has_grids = any(inputs[name].numel() for name in given & {"image_grid_thw", "video_grid_thw"})
     if has_grids and "input_ids" in given and not given & {"mm_token_type_ids", "position_ids"}:
         raise ValueError("the batch has images or videos, so M-RoPE needs the processor's mm_token_type_ids")
