@@ -115,7 +115,7 @@ def test_a_projector_trains_behind_a_frozen_encoder():
 def test_only_the_deepstack_mergers_train_under_fsdp2():
     model, reference = tiny("qwen3_vl"), tiny("qwen3_vl")
     for each in (model, reference):
-        each.requires_grad_(False).model.visual.deepstack_merger_list[0].requires_grad_(True)
+        each.requires_grad_(False).model.visual.deepstack_merger_list[1].requires_grad_(True)
     patch_model(model)
     assert_follows(model, shard_by_block(model), reference, batches_of("qwen3_vl", MIXED[:1]))
 
