@@ -21,6 +21,7 @@ from bench import (
     segments,
     sequence,
     small_calls,
+    step,
     summary,
 )
 from bench.card import Card
@@ -63,6 +64,7 @@ def _cpu_cases(options: argparse.Namespace) -> list[tuple[str, Any]]:
         *small_calls.cases(),
         *scale.cases(),
         *sequence.cases(),
+        *step.cases(),
         *cross_entropy.cases(),
     ]
 
