@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from pymmperf import linear_cross_entropy
 from tests.helpers import assert_same_error
@@ -23,7 +24,7 @@ OPTIONS = {
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-6), (torch.float64, 1e-14)], ids=["fp32", "fp64"])
-@pytest.mark.parametrize("workspace_bytes", [6000, 2**28], ids=["chunks", "whole"])
+@pytest.mark.parametrize("workspace_bytes", [6000, 2**28, None], ids=["chunks", "whole", "default"])
 def test_loss_and_gradients_equal_the_reference(backend, options, reduction, dtype, tolerance, workspace_bytes):
     inputs = problem(dtype=dtype)
     upstream = torch.tensor([0, 1, 2, 0.5]).repeat(6)[:21].view(3, 7) if reduction == "none" else -1.75
@@ -197,3 +198,16 @@ def test_bad_input(changes, kind, pattern):
     assert_same_error(
         lambda: linear_cross_entropy(**{"hidden": H, "weight": W, "labels": LABELS, **changes}), kind, pattern
     )
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_under_checkpointing(loss_path, use_reentrant):
+    """The non-reentrant kind ends its second forward pass by raising through the loss."""
+    hidden, weight, bias, labels = problem()
+
+    def loss(hidden, weight, bias):
+        return linear_cross_entropy(hidden.sin(), weight, labels, bias=bias)
+
+    checkpoint(loss, hidden, weight, bias, use_reentrant=use_reentrant).backward()
+    expected = torch.autograd.grad(plain_loss(hidden.sin(), weight, labels, bias=bias), (hidden, weight, bias))
+    assert_all_close([hidden.grad, weight.grad, bias.grad], expected, 2e-6)

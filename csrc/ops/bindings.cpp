@@ -14,6 +14,7 @@
 namespace pymmperf {
 
 void bind_rank_table(py::module_& m);
+void bind_small_loss(py::module_& m);
 
 namespace {
 
@@ -113,6 +114,7 @@ at::Tensor dispatch_copy_segments(const at::Tensor& source, const at::Tensor& ta
 PYBIND11_MODULE(_native, m) {
   pymmperf::bind_rank_table(m);
   pymmperf::bind_run_tables(m);
+  pymmperf::bind_small_loss(m);
   m.def("reverse_table", &pymmperf::reverse_tensor_table);
   m.def("copy_segments", &pymmperf::dispatch_copy_segments);
 }

@@ -9,6 +9,7 @@ from pymmperf.comm.collectives import as_bytes
 from pymmperf.comm.groups import GroupLike
 from pymmperf.loss.vocabulary import Operands, agree_on_head
 from pymmperf.ops.checks import check_tensor
+from pymmperf.ops.cross_entropy import small
 from pymmperf.ops.cross_entropy.arguments import check_head, check_tokens, checked_settings, is_dtensor
 from pymmperf.ops.cross_entropy.autograd import differentiable_loss
 from pymmperf.ops.cross_entropy.chunks import Settings
@@ -55,6 +56,10 @@ def linear_cross_entropy(
     Returns:
         The loss in fp32, or in fp64 for fp64 inputs.
     """
+    if token_weights is None and softcap is None and workspace_bytes is None and vocab_group is None:
+        loss = small.shortcut(hidden, weight, bias, labels, reduction, ignore_index, label_smoothing, z_loss)
+        if loss is not None:
+            return loss
     options = reduction, ignore_index, label_smoothing, z_loss, softcap, workspace_bytes
     if vocab_group is not None or is_dtensor(weight):
         return _sharded_loss(hidden, weight, bias, labels, token_weights, options, vocab_group)

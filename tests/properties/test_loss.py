@@ -27,7 +27,7 @@ OPTIONS = st.fixed_dictionaries(
     st.sampled_from([1, 2, 15, 17, 64, 257, 2051]),
     st.sampled_from(FLOATS),
     OPTIONS,
-    st.sampled_from([3, 40, 10**6]),
+    st.sampled_from([3, 40, 10**6, None, None]),
 )
 def test_loss_and_gradients(data, tokens, width, vocabulary, dtype, options, rows_of_workspace):
     shapes = ([*tokens, width], 1), ([vocabulary, width], width**-0.5), ([vocabulary], 1)
@@ -43,7 +43,7 @@ def test_loss_and_gradients(data, tokens, width, vocabulary, dtype, options, row
     expected = exact(*inputs, **options)
     if not ((labels != options["ignore_index"]) * (1 if weights is None else weights)).any():
         expected = [torch.zeros_like(tensor) for tensor in expected]  # The plain mean of nothing is NaN.
-    budget = rows_of_workspace * 8 * vocabulary
+    budget = rows_of_workspace and rows_of_workspace * 8 * vocabulary
     for found in on_every_setting(
         lambda: loss_and_gradients(linear_cross_entropy, *inputs, workspace_bytes=budget, **options)
     ):

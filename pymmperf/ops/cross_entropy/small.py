@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pymmperf.backend.flag import native_module
+from pymmperf.backend.flag import native_module, requested_backend
+from pymmperf.ops.checks import is_traced
 from pymmperf.ops.cross_entropy.chunks import Settings, logit_columns
 
 # Beyond this many values in the operands and the logits, the loop's fixed cost is a small share of the time.
@@ -25,3 +26,16 @@ def small_loss(*inputs: Any) -> tuple[Tensor, ...]:
     """Of the loss operator's inputs. Raises IndexError for a label outside the vocabulary."""
     *arguments, _, operand_dtype, _ = inputs
     return torch.ops.pymmperf_native.small_loss.default(*arguments, operand_dtype)
+
+
+def shortcut(hidden: Any, weight: Any, bias: Any, labels: Any, reduction: Any, *options: Any) -> Tensor | None:
+    """The differentiable loss of unchecked arguments, or None if the native shortcut does not serve them.
+
+    The `options` are ignore_index, label_smoothing and z_loss.
+    """
+    if is_traced(hidden) or not hidden.is_cpu or reduction not in ("mean", "sum"):
+        return None
+    native = native_module(requested_backend())
+    return native and native.small_loss_shortcut(
+        hidden, weight, bias, labels, reduction == "mean", *options, MOST_VALUES
+    )

@@ -1,0 +1,123 @@
+// A way from Python to a small scalar loss that has no Python in it. The argument checks and a Python
+// autograd function would together cost half as much as a whole plain step. It serves the usual arguments,
+// and returns None for all others, valid or not.
+#include <ATen/autocast_mode.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
+
+namespace pymmperf {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+using MaybeTensor = std::optional<at::Tensor>;
+using LossAndGradients = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
+
+// Without it, a penalty on the gradient would silently become a constant.
+struct FirstDerivativeOnly : torch::autograd::Function<FirstDerivativeOnly> {
+  static at::Tensor forward(AutogradContext*, const at::Tensor& gradient, const at::Tensor& /*operand*/) {
+    return gradient.detach();
+  }
+
+  static variable_list backward(AutogradContext*, const variable_list&) {
+    C10_THROW_ERROR(Error, "linear_cross_entropy does not support double backward");
+  }
+};
+
+// The gradients are small, so backward scales a copy of them and can be repeated.
+struct WithGradients : torch::autograd::Function<WithGradients> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& hidden, const at::Tensor& weight,
+                            const MaybeTensor& bias, const std::function<LossAndGradients()>& compute) {
+    auto [loss, of_hidden, of_weight, of_bias] = compute();
+    variable_list saved{hidden, of_hidden, weight, of_weight};
+    if (bias) saved.insert(saved.end(), {*bias, of_bias});
+    context->save_for_backward(std::move(saved));
+    return loss;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& upstream) {
+    const variable_list saved = context->get_saved_variables();
+    variable_list gradients(4);
+    for (size_t i = 0; i < saved.size() / 2; ++i) {
+      if (!context->needs_input_grad(i)) continue;
+      gradients[i] = saved[2 * i + 1].mul(upstream[0]);
+      if (at::GradMode::is_enabled()) gradients[i] = FirstDerivativeOnly::apply(gradients[i], saved[2 * i]);
+    }
+    return gradients;
+  }
+};
+
+// Null unless it is an ordinary CPU tensor of that dtype, with no tangent.
+const at::Tensor* ordinary(py::handle object, std::optional<at::ScalarType> dtype = std::nullopt) {
+  if (!THPVariable_CheckExact(object.ptr())) return nullptr;
+  const at::Tensor& x = THPVariable_Unpack(object.ptr());
+  const bool is_dense = x.is_cpu() && x.layout() == at::kStrided && x.has_storage() && !x.is_nested();
+  return is_dense && x.scalar_type() == dtype.value_or(x.scalar_type()) && !x._fw_grad(0).defined() ? &x
+                                                                                                    : nullptr;
+}
+
+// A Python float in [0, most], or -1.
+double option(py::handle object, double most) {
+  const double value = PyFloat_CheckExact(object.ptr()) ? PyFloat_AS_DOUBLE(object.ptr()) : -1;
+  return value >= 0 && value <= most ? value : -1;
+}
+
+MaybeTensor small_loss_shortcut(py::handle given_hidden, py::handle given_weight, py::handle given_bias,
+                                py::handle given_labels, bool is_mean, py::handle given_ignore_index,
+                                py::handle given_smoothing, py::handle given_z_loss, int64_t most_values) {
+  const at::Tensor* hidden = ordinary(given_hidden);
+  if (!hidden || hidden->dim() == 0 || at::autocast::is_autocast_enabled(at::kCPU)) return {};
+  // fp16 waits for its loss scale before it makes gradients.
+  const at::ScalarType dtype = hidden->scalar_type();
+  if (dtype != at::kFloat && dtype != at::kDouble && dtype != at::kBFloat16) return {};
+  const at::Tensor *weight = ordinary(given_weight, dtype), *labels = ordinary(given_labels, at::kLong);
+  if (!weight || !labels || weight->dim() != 2 || weight->size(0) == 0 ||
+      weight->size(1) != hidden->size(-1) ||
+      !labels->sizes().equals(hidden->sizes().slice(0, hidden->dim() - 1))) {
+    return {};
+  }
+  const at::Tensor* found_bias = ordinary(given_bias, dtype);
+  if (found_bias ? !found_bias->sizes().equals({weight->size(0)}) : !given_bias.is_none()) return {};
+  int overflow = 1;
+  const int64_t ignore_index = PyLong_CheckExact(given_ignore_index.ptr())
+                                   ? PyLong_AsLongLongAndOverflow(given_ignore_index.ptr(), &overflow)
+                                   : 0;
+  const double smoothing = option(given_smoothing, 1), z_loss = option(given_z_loss, 1e30);
+  const double values =
+      double(hidden->numel()) + (labels->numel() + 1.0) * (weight->size(0) + 1.0) + weight->numel();
+  if (overflow || smoothing < 0 || z_loss < 0 || values > most_values) return {};
+
+  // Through the dispatcher, so that the profiler and dispatch modes see it.
+  static const auto kernel =
+      c10::Dispatcher::singleton()
+          .findSchemaOrThrow("pymmperf_native::small_loss", "")
+          .typed<LossAndGradients(const at::Tensor&, const MaybeTensor&, const MaybeTensor&,
+                                  const at::Tensor&, const MaybeTensor&, const MaybeTensor&,
+                                  std::array<bool, 3>, std::string_view, int64_t, double, double, double,
+                                  at::ScalarType)>();
+  const MaybeTensor bias = found_bias ? MaybeTensor(*found_bias) : std::nullopt;
+  const auto is_wanted = [](const at::Tensor* x) {
+    return at::GradMode::is_enabled() && x && x->requires_grad();
+  };
+  const std::array<bool, 3> wanted{is_wanted(hidden), is_wanted(weight), is_wanted(found_bias)};
+  const std::function<LossAndGradients()> compute = [&] {
+    const at::AutoDispatchBelowADInplaceOrView without_autograd;
+    return kernel.call(*hidden, *weight, bias, *labels, std::nullopt, std::nullopt, wanted,
+                       is_mean ? "mean" : "sum", ignore_index, smoothing, z_loss, 0, dtype);
+  };
+  try {
+    const py::gil_scoped_release without_gil;
+    return WithGradients::apply(*hidden, *weight, bias, compute);
+  } catch (const std::out_of_range&) {
+    return {};  // The long way says where the bad label is.
+  }
+}
+
+}  // namespace
+
+void bind_small_loss(py::module_& m) { m.def("small_loss_shortcut", &small_loss_shortcut); }
+
+}  // namespace pymmperf
