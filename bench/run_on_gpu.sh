@@ -15,9 +15,9 @@ stage() {
 if not torch.cuda.is_available():
     raise SystemExit(f"torch {torch.__version__} finds no CUDA device")'
 stage -m pymmperf build
-stage -m pymmperf selftest --device cuda
 # A failed test does not cost the measurements: the benchmark checks each result before it times it.
 status=0
+stage -m pymmperf selftest --device cuda || status=$?
 stage -m pytest tests/cuda || status=$?
 stage -m bench --device cuda "$@"
 echo "== ${SECONDS} s: $([ "$status" = 0 ] && echo "all passed" || echo "some tests FAILED")"

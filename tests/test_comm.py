@@ -44,7 +44,7 @@ def test_items_arrive_and_return_in_any_dtype_and_dim():
             arrived = route.send(mine, lengths, dim=dim)
             assert route.received.tolist() == received
             assert_same_bits(arrived, joined(parts, received, empty, dim))
-            assert_same_bits(route.send_back(arrived, lengths, dim=dim), mine)
+            assert_same_bits(route.send_back_all([arrived], [lengths], dim=dim)[0], mine)
 
 
 @on_ranks(WORLD_SIZE)
@@ -58,7 +58,8 @@ def test_gradients_travel_both_ways():
             return (x * scale).sin().view(-1, 2, 2).sum(1)
 
         mine, scale = joined(parts, owned, empty).requires_grad_(), torch.tensor(1.5, requires_grad=True)
-        result = route.send_back(encode(route.send(mine, [2 * n for n in pooled_lengths]), scale), pooled_lengths)
+        encoded = encode(route.send(mine, [2 * n for n in pooled_lengths]), scale)
+        (result,) = route.send_back_all([encoded], [pooled_lengths])
         gradients = torch.autograd.grad(result, (mine, scale), joined(upstream, owned, empty))
 
         at_home, encoded_here = encode(mine, scale), encode(joined(parts, received, empty), scale)
@@ -77,7 +78,7 @@ def test_bad_routes_are_refused():
     with pytest.raises(ValueError, match=r"x has 2 rows .* have 1"):
         route.send(torch.zeros(2), [1, 1, 1])
     with pytest.raises(ValueError, match="lengths has 1 entries"):
-        route.send_back(torch.zeros(1), [1])
+        route.send_back_all([torch.zeros(1)], [[1]])
 
 
 @on_ranks(WORLD_SIZE)

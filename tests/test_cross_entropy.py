@@ -1,8 +1,9 @@
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
-from pymmperf import linear_cross_entropy
+from pymmperf import linear_cross_entropy, use_backend
 from tests.helpers import assert_same_error
 from tests.loss_reference import assert_all_close, exact, loss_and_gradients, plain_loss, problem
 
@@ -142,8 +143,9 @@ def test_double_backward_raises(loss_path, reduction):
     hidden, weight, _, labels = problem()
     loss = linear_cross_entropy(hidden, weight, labels, reduction=reduction).sum()
     (gradient,) = torch.autograd.grad(loss, hidden, create_graph=True)
-    with pytest.raises(RuntimeError, match="double backward"):
-        (gradient.square().sum() + hidden.sum()).backward()
+    for operand in (hidden, weight):
+        with pytest.raises(RuntimeError, match="double backward"):
+            torch.autograd.grad(gradient.square().sum() + operand.sum(), operand, retain_graph=True)
 
 
 def test_a_tied_weight_gets_both_gradients(loss_path):
@@ -211,3 +213,18 @@ def test_under_checkpointing(loss_path, use_reentrant):
     checkpoint(loss, hidden, weight, bias, use_reentrant=use_reentrant).backward()
     expected = torch.autograd.grad(plain_loss(hidden.sin(), weight, labels, bias=bias), (hidden, weight, bias))
     assert_all_close([hidden.grad, weight.grad, bias.grad], expected, 2e-6)
+
+
+@pytest.mark.parametrize("backends", [("native", "python"), ("python", "native")])
+def test_checkpointing_may_repeat_the_call_on_the_other_back_end(backends):
+    hidden, weight, _, labels = problem()
+    with use_backend(backends[0]):
+        loss = checkpoint(linear_cross_entropy, hidden, weight, labels, use_reentrant=False)
+    with use_backend(backends[1]):
+        assert_all_close(torch.autograd.grad(loss, (hidden, weight)), exact(hidden, weight, None, labels)[1:], 1e-6)
+
+
+def test_a_graph_traced_on_real_tensors_has_gradients(loss_path):
+    hidden, weight, _, labels = problem()
+    loss = make_fx(lambda *inputs: linear_cross_entropy(*inputs))(hidden, weight, labels)(hidden, weight, labels)
+    assert_all_close(torch.autograd.grad(loss, (hidden, weight)), exact(hidden, weight, None, labels)[1:], 1e-6)

@@ -235,9 +235,10 @@ def test_a_library_that_others_can_change_is_replaced(built, builds):
 
 def test_a_cache_that_is_open_to_all_is_refused_unless_it_is_sticky(built, builds):
     copy_library(built, library.cache_folder())
-    library.cache_root().chmod(0o777)
-    with pytest.raises(NativeUnavailableError, match="any user can replace"):
-        library.find_or_build()
+    for mode in (0o777, 0o770):
+        library.cache_root().chmod(mode)
+        with pytest.raises(NativeUnavailableError, match="other users can write to"):
+            library.find_or_build()
     library.cache_root().chmod(0o1777)
     assert library.find() is not None and not builds
 
@@ -245,5 +246,17 @@ def test_a_cache_that_is_open_to_all_is_refused_unless_it_is_sticky(built, build
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
 def test_another_users_library_is_not_loaded(built):
     copy_library(built, library.cache_folder())
-    os.chown(library.cache_folder(), NOBODY, NOBODY)
-    assert library.find() is None and "belongs to another user" in library.rejections()[0]
+    for path in (library.cache_folder(), library.cache_root()):
+        os.chown(path, NOBODY, NOBODY)
+        assert library.find() is None and f"{path} belongs to another user" in library.rejections()[0]
+        os.chown(path, 0, 0)
+
+
+def test_links_in_the_cache_are_not_followed(built, builds, tmp_path):
+    (tmp_path / "precious").write_text("data")
+    library.private_cache_root()
+    library.cache_folder().symlink_to(built)
+    library.cache_folder().with_suffix(".lock").symlink_to(tmp_path / "precious")
+    with pytest.raises(NativeUnavailableError, match="symbolic links"):
+        library.find_or_build()
+    assert (tmp_path / "precious").read_text() == "data" and not builds

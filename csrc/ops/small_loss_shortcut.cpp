@@ -18,7 +18,8 @@ using LossAndGradients = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tens
 
 // Without it, a penalty on the gradient would silently become a constant.
 struct FirstDerivativeOnly : torch::autograd::Function<FirstDerivativeOnly> {
-  static at::Tensor forward(AutogradContext*, const at::Tensor& gradient, const at::Tensor& /*operand*/) {
+  static at::Tensor forward(AutogradContext*, const at::Tensor& gradient, const at::Tensor& /*hidden*/,
+                            const at::Tensor& /*weight*/, const MaybeTensor& /*bias*/) {
     return gradient.detach();
   }
 
@@ -30,21 +31,24 @@ struct FirstDerivativeOnly : torch::autograd::Function<FirstDerivativeOnly> {
 // The gradients are small, so backward scales a copy of them and can be repeated.
 struct WithGradients : torch::autograd::Function<WithGradients> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& hidden, const at::Tensor& weight,
-                            const MaybeTensor& bias, const std::function<LossAndGradients()>& compute) {
+                            const MaybeTensor& bias, const at::Tensor& labels,
+                            const std::function<LossAndGradients()>& compute) {
     auto [loss, of_hidden, of_weight, of_bias] = compute();
-    variable_list saved{hidden, of_hidden, weight, of_weight};
-    if (bias) saved.insert(saved.end(), {*bias, of_bias});
-    context->save_for_backward(std::move(saved));
+    // What the operator saves, because checkpointing may repeat this call on the other back end.
+    context->save_for_backward(
+        {hidden, weight, bias.value_or(at::Tensor()), labels, of_hidden, of_weight, of_bias});
     return loss;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& upstream) {
     const variable_list saved = context->get_saved_variables();
-    variable_list gradients(4);
-    for (size_t i = 0; i < saved.size() / 2; ++i) {
+    const MaybeTensor bias = saved[2].defined() ? MaybeTensor(saved[2]) : std::nullopt;
+    variable_list gradients(5);
+    for (size_t i = 0; i < (bias ? 3 : 2); ++i) {
       if (!context->needs_input_grad(i)) continue;
-      gradients[i] = saved[2 * i + 1].mul(upstream[0]);
-      if (at::GradMode::is_enabled()) gradients[i] = FirstDerivativeOnly::apply(gradients[i], saved[2 * i]);
+      gradients[i] = saved[4 + i].mul(upstream[0]);
+      if (at::GradMode::is_enabled())
+        gradients[i] = FirstDerivativeOnly::apply(gradients[i], saved[0], saved[1], bias);
     }
     return gradients;
   }
@@ -68,6 +72,8 @@ double option(py::handle object, double most) {
 MaybeTensor small_loss_shortcut(py::handle given_hidden, py::handle given_weight, py::handle given_bias,
                                 py::handle given_labels, bool is_mean, py::handle given_ignore_index,
                                 py::handle given_smoothing, py::handle given_z_loss, int64_t most_values) {
+  // A dispatch mode has to see the operator that has autograd.
+  if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Python)) return {};
   const at::Tensor* hidden = ordinary(given_hidden);
   if (!hidden || hidden->dim() == 0 || at::autocast::is_autocast_enabled(at::kCPU)) return {};
   // fp16 waits for its loss scale before it makes gradients.
@@ -90,7 +96,7 @@ MaybeTensor small_loss_shortcut(py::handle given_hidden, py::handle given_weight
       double(hidden->numel()) + (labels->numel() + 1.0) * (weight->size(0) + 1.0) + weight->numel();
   if (overflow || smoothing < 0 || z_loss < 0 || values > most_values) return {};
 
-  // Through the dispatcher, so that the profiler and dispatch modes see it.
+  // Through the dispatcher, so that the profiler sees it.
   static const auto kernel =
       c10::Dispatcher::singleton()
           .findSchemaOrThrow("pymmperf_native::small_loss", "")
@@ -110,7 +116,7 @@ MaybeTensor small_loss_shortcut(py::handle given_hidden, py::handle given_weight
   };
   try {
     const py::gil_scoped_release without_gil;
-    return WithGradients::apply(*hidden, *weight, bias, compute);
+    return WithGradients::apply(*hidden, *weight, bias, *labels, compute);
   } catch (const std::out_of_range&) {
     return {};  // The long way says where the bad label is.
   }

@@ -60,7 +60,7 @@ def private_cache_root() -> Path:
     """`cache_root`, created if need be."""
     root = cache_root()
     root.mkdir(parents=True, exist_ok=True, mode=0o700)
-    if why := _open_to_all(root):
+    if why := _exposure(root, root.stat(), may_be_sticky=True):
         raise PermissionError(why)
     return root
 
@@ -78,21 +78,20 @@ def compiler() -> str:
     return os.environ.get("CXX") or "c++"
 
 
-def _exposure(folder: Path, target: Target) -> str | None:
+def _exposure(path: Path, status: os.stat_result, may_be_sticky: bool = False) -> str | None:
     """A cached library is code that this process will run, so no other user may be able to change it."""
-    for path in (folder, *[folder / name for name in target.files]):
-        status = path.stat()
-        if status.st_uid not in (0, os.geteuid()):
-            return f"{path} belongs to another user; set PYMMPERF_CACHE_DIR to a folder of your own"
-        if status.st_mode & _WRITABLE_BY_OTHERS:
-            return f"other users can write to {path}"
-    return _open_to_all(folder.parent)
+    advice = "set PYMMPERF_CACHE_DIR to a private folder"
+    if status.st_uid not in (0, os.geteuid()):
+        return f"{path} belongs to another user; {advice}"
+    if status.st_mode & _WRITABLE_BY_OTHERS and not (may_be_sticky and status.st_mode & stat.S_ISVTX):
+        return f"other users can write to {path}; `chmod go-w` it, or {advice}"
+    return None
 
 
-def _open_to_all(root: Path) -> str | None:
-    mode = root.stat().st_mode
-    is_open = mode & stat.S_IWOTH and not mode & stat.S_ISVTX
-    return f"any user can replace what is in {root}; `chmod o-w` it, or set PYMMPERF_CACHE_DIR" if is_open else None
+def _cache_exposure(folder: Path, target: Target) -> str | None:
+    found = [_exposure(folder.parent, folder.parent.stat(), may_be_sticky=True)]
+    found += [_exposure(path, path.lstat()) for path in (folder, *[folder / name for name in target.files])]
+    return next(filter(None, found), None)
 
 
 def defect(folder: Path, target: Target = HOST) -> str | None:
@@ -101,7 +100,7 @@ def defect(folder: Path, target: Target = HOST) -> str | None:
     Loading a mismatched or truncated library can abort the process, so this never opens it as code.
     """
     try:
-        if folder != PACKAGE_FOLDER and (why := _exposure(folder, target)):
+        if folder != PACKAGE_FOLDER and (why := _cache_exposure(folder, target)):
             return why
         stamp = dict(json.loads((folder / target.stamp_name).read_text()))
         for key, required in target.required_stamp().items():
@@ -143,7 +142,9 @@ def find_or_build(target: Target = HOST) -> Path:
         import fcntl
 
         folder = private_cache_root() / cache_folder(target).name
-        with open(folder.with_suffix(".lock"), "w") as lock:
+        if os.path.lexists(folder) and os.geteuid() not in (0, folder.lstat().st_uid):
+            raise PermissionError(errno.EACCES, "Another user's library is in the way", str(folder))
+        with open(os.open(folder.with_suffix(".lock"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)) as lock:
             # The kernel drops this lock with its holder, so a killed build blocks nobody.
             fcntl.flock(lock, fcntl.LOCK_EX)
             if defect(folder, target) is not None:

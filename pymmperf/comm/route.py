@@ -55,16 +55,13 @@ class Route:
         """From this rank's own items, joined along `dim` in index order, to the items it receives."""
         return self.send_all([x], [lengths], dim=dim)[0]
 
-    def send_back(self, x: Tensor, lengths: Integers, *, dim: int = 0) -> Tensor:
-        """From results for the received items to results for this rank's own. `lengths` may differ from `send`'s."""
-        return self.send_back_all([x], [lengths], dim=dim)[0]
-
     def send_all(self, tensors: Sequence[Tensor], lengths: Sequence[Integers], *, dim: int = 0) -> list[Tensor]:
         """Several tensors in one collective."""
         cuts = [self._check(x, rows, dim, self._owned) for x, rows in zip(tensors, lengths, strict=True)]
         return Trip(self._outward, lambda: self._homeward)(tensors, cuts) if self._changes_rows else list(tensors)
 
     def send_back_all(self, tensors: Sequence[Tensor], lengths: Sequence[Integers], *, dim: int = 0) -> list[Tensor]:
+        """From results for the received items to results for this rank's own. `lengths` may differ from `send`'s."""
         cuts = [self._check(x, rows, dim, self._received) for x, rows in zip(tensors, lengths, strict=True)]
         return Trip(self._homeward, lambda: self._outward)(tensors, cuts) if self._changes_rows else list(tensors)
 

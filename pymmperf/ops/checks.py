@@ -21,6 +21,11 @@ MAX_ITEMS = 1 << 26  # csrc/ops/bindings.cpp has the same.
 MAX_TOKENS = 1 << 32
 MAX_ELEMENTS = 1 << 40
 
+# For operators that work on the host too, which a CUDA graph must leave out. Older releases lack the second.
+HOST_WORK_TAGS = [
+    getattr(torch.Tag, name) for name in ("pt2_compliant_tag", "cudagraph_unsafe") if hasattr(torch.Tag, name)
+]
+
 
 def check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):

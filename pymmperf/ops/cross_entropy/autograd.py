@@ -5,16 +5,15 @@ and hands them over. Per-token losses, fp16 (whose loss scale arrives only in ba
 pass run the chunk loop again (four products).
 """
 
-import operator
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
-from itertools import compress
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from pymmperf.ops.checks import has_tangent, is_traced
+from pymmperf.ops.checks import HOST_WORK_TAGS, has_tangent
 from pymmperf.ops.cross_entropy.chunks import Settings, run_chunks
 from pymmperf.ops.cross_entropy.head import accumulation_dtype
 from pymmperf.ops.cross_entropy.shards import VocabularyShard
@@ -41,17 +40,12 @@ def _in_chunks(
     return loss, *[hidden.new_empty(0) if gradient is None else gradient for gradient in gradients]
 
 
-def _at_once(*inputs: Any) -> tuple[Tensor, ...]:
-    try:
-        return small_loss(*inputs)
-    except IndexError:
-        pass
-    return _in_chunks(*inputs)  # Which says where the bad label is.
-
-
 def _implementation(*inputs: Any) -> tuple[Tensor, ...]:
     hidden, weight, _, labels, _, _, _, *settings = inputs
-    return (_at_once if is_small(hidden, weight, labels, Settings(*settings)) else _in_chunks)(*inputs)
+    if is_small(hidden, weight, labels, Settings(*settings)):
+        with suppress(IndexError):  # The chunk loop says where the bad label is.
+            return small_loss(*inputs)
+    return _in_chunks(*inputs)
 
 
 def _fake(*inputs: Any) -> tuple[Tensor, ...]:
@@ -72,27 +66,23 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...], rec
 
 def _gradients(ctx: Any, upstream: Tensor) -> list[Tensor | None]:
     """Of hidden, weight and bias."""
-    needed, saved, ready = ctx.needs_input_grad[:3], ctx.saved_tensors, ctx.ready
+    needed, saved = list(ctx.needs_input_grad[:3]), ctx.saved_tensors
     inputs, gradients = saved[:5], saved[5:]
-    if any(map(operator.gt, needed, ready)):
-        with torch.no_grad():
-            gradients = ctx.recompute(*inputs, upstream, list(needed), *ctx.settings)[1:]
-    elif type(upstream) is not Tensor:  # Being traced: the compiler decides which buffers to reuse.
-        gradients = [gradient * upstream.detach() for gradient in gradients]
-    else:
-        # Autograd adopts these aliases as `.grad` without a copy, so a second backward has to recompute.
-        gradients = [gradient.data if need else None for gradient, need in zip(gradients, needed, strict=True)]
-        ctx.ready = [False] * 3
-        if not upstream.is_cpu or upstream.item() != 1:
-            for gradient in compress(gradients, needed):
-                gradient.mul_(upstream.detach())
-        if not torch.is_grad_enabled():
-            return gradients
+    with torch.no_grad():
+        if any(need and not ready for need, ready in zip(needed, ctx.ready, strict=True)):
+            gradients = ctx.recompute(*inputs, upstream, needed, *ctx.settings)[1:]
+        elif type(upstream) is not Tensor:  # Being traced: the compiler decides which buffers to reuse.
+            gradients = [gradient * upstream for gradient in gradients]
+        else:
+            # Autograd adopts these aliases as `.grad` without a copy, so a second backward has to recompute.
+            gradients, ctx.ready = [gradient.data for gradient in gradients], [False] * 3
+            if not upstream.is_cpu:
+                # An accelerator would round a factor with no dimensions to the gradients' 16 bits, and bias them all.
+                gradients = [gradient.mul_(upstream.reshape(1)) for gradient in gradients]
+            elif upstream.item() != 1:
+                gradients = [gradient.mul_(upstream) for gradient in gradients]
     if torch.is_grad_enabled():
-        gradients = [
-            need and _FirstDerivativeOnly.apply(gradient, upstream, *inputs[:3])
-            for gradient, need in zip(gradients, needed, strict=True)
-        ]
+        gradients = [_FirstDerivativeOnly.apply(gradient, upstream, *inputs[:3]) for gradient in gradients]
     return [gradient if need else None for gradient, need in zip(gradients, needed, strict=True)]
 
 
@@ -127,7 +117,7 @@ torch.library.define(
     "(Tensor hidden, Tensor? weight, Tensor? bias, Tensor labels, Tensor? token_weights, "
     "Tensor? upstream, bool[] wanted, str reduction, int ignore_index, float label_smoothing, float z_loss, "
     "float softcap, int workspace_bytes, ScalarType operand_dtype, str backend) -> (Tensor, Tensor, Tensor, Tensor)",
-    tags=(torch.Tag.pt2_compliant_tag,),
+    tags=HOST_WORK_TAGS,
 )
 torch.library.impl(_NAME, "default", _implementation)
 torch.library.register_fake(_NAME, _fake)
@@ -135,8 +125,8 @@ torch.library.register_autograd(_NAME, _backward, setup_context=_setup_context)
 _operator = torch.ops.pymmperf.linear_cross_entropy.default
 
 
-class _EagerLoss(torch.autograd.Function):
-    """The operator without the dispatcher, which cannot carry a shard and costs more than a small loss."""
+class _ShardedLoss(torch.autograd.Function):
+    """The operator with one more input, which no schema can carry."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Any, bias: Any, work: tuple[_Run, tuple[Any, ...]]) -> Tensor:
@@ -161,16 +151,12 @@ def differentiable_loss(
 ) -> Tensor:
     """Of checked arguments. With no `weight`, `hidden` is the logits."""
     operands = (hidden, weight, bias)
-    in_forward = torch.is_grad_enabled() and settings.reduction != "none" and settings.operand_dtype != torch.float16
-    for tensor in (*operands, token_weights):
-        if tensor is not None and has_tangent(tensor):
-            raise NotImplementedError("linear_cross_entropy does not support forward-mode differentiation")
-    for tensor in operands:
-        in_forward = in_forward and (tensor is None or tensor.dtype != torch.float16)
+    if any(tensor is not None and has_tangent(tensor) for tensor in (*operands, token_weights)):
+        raise NotImplementedError("linear_cross_entropy does not support forward-mode differentiation")
+    dtypes = [settings.operand_dtype, *[tensor.dtype for tensor in operands if tensor is not None]]
+    in_forward = torch.is_grad_enabled() and settings.reduction != "none" and torch.float16 not in dtypes
     wanted = [in_forward and tensor is not None and tensor.requires_grad for tensor in operands]
     inputs = hidden, weight, bias, labels, token_weights, None, wanted, *settings
-    if shard is not None:
-        return _EagerLoss.apply(*operands, (partial(_in_chunks, shard=shard), inputs))
-    if not is_traced(hidden) and is_small(hidden, weight, labels, settings):
-        return _EagerLoss.apply(*operands, (_at_once, inputs))
-    return _operator(*inputs)[0]
+    if shard is None:
+        return _operator(*inputs)[0]
+    return _ShardedLoss.apply(*operands, (partial(_in_chunks, shard=shard), inputs))

@@ -35,7 +35,6 @@ def shortcut(hidden: Any, weight: Any, bias: Any, labels: Any, reduction: Any, *
     """
     if is_traced(hidden) or not hidden.is_cpu or reduction not in ("mean", "sum"):
         return None
-    native = native_module(requested_backend())
-    return native and native.small_loss_shortcut(
-        hidden, weight, bias, labels, reduction == "mean", *options, MOST_VALUES
-    )
+    if (native := native_module(requested_backend())) is None:
+        return None
+    return native.small_loss_shortcut(hidden, weight, bias, labels, reduction == "mean", *options, MOST_VALUES)

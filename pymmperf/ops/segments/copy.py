@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pymmperf.backend.flag import device_kernels, native_module
-from pymmperf.ops.checks import has_tangent, is_traced
+from pymmperf.ops.checks import HOST_WORK_TAGS, has_tangent, is_traced
 from pymmperf.ops.segments import fallback
 
 _DOUBLES = (torch.float64, torch.complex128)
@@ -50,15 +50,17 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return copy_segments(gradient, *ctx.opposite), *[None] * 8
 
 
-_operator = torch.library.custom_op(
-    "pymmperf::copy_segments",
-    _copy,
-    mutates_args=(),
-    schema="(Tensor x, Tensor table, int dim, int span, SymInt[] row_shape, Scalar fill, float scale, bool reverse, "
+_NAME = "pymmperf::copy_segments"
+torch.library.define(
+    _NAME,
+    "(Tensor x, Tensor table, int dim, int span, SymInt[] row_shape, Scalar fill, float scale, bool reverse, "
     "str backend) -> Tensor",
+    tags=HOST_WORK_TAGS,
 )
-_operator.register_fake(_fake)
-_operator.register_autograd(_backward, setup_context=_setup_context)
+torch.library.impl(_NAME, "default", _copy)
+torch.library.register_fake(_NAME, _fake)
+torch.library.register_autograd(_NAME, _backward, setup_context=_setup_context)
+_operator = torch.ops.pymmperf.copy_segments.default
 
 
 class _EagerCopy(torch.autograd.Function):
