@@ -1,6 +1,7 @@
 """Loss modes, in a plain loop and under the real Trainer."""
 
 import copy
+import inspect
 import os
 import shutil
 import tempfile
@@ -160,6 +161,38 @@ def test_the_trainer_with_bf16_and_checkpointing_logs_the_stock_losses():
     torch.testing.assert_close(*curves, rtol=5e-3, atol=0)
     # The trainer has left its autocast around the patch.
     assert patch_model(model).applied == ("fuse_loss",) and model(**make_batch("internvl", 0)).logits is None
+
+
+def test_a_copy_of_a_model_prepared_for_mixed_precision_runs_its_own_parameters():
+    model, batch = tiny("llama"), make_batch("llama", 0)
+    signature, handle = inspect.signature(model.forward), patch_model(model)
+    with job() as folder:
+        accelerator = make_trainer(model, [batch], folder, bf16=True).accelerator
+        twin = copy.deepcopy(accelerator.prepare(model))
+        assert inspect.signature(model.forward) == signature
+        accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    handle.remove()
+    assert "forward" not in vars(model)
+    output = twin(**batch)
+    output.loss.backward()
+    assert output.logits is None and twin.lm_head.weight.grad is not None and model.lm_head.weight.grad is None
+
+
+def test_a_denominator_that_would_have_no_effect_is_refused():
+    model, batch = tiny("llama"), make_batch("llama", 0)
+    with job() as folder:
+        trainer = make_trainer(model, [batch], folder)
+        trainer.compute_loss = lambda model, inputs, **_: model(**inputs | {"labels": None}).logits.mean()
+        patch_model(model, loss_mode="token_mean", trainer=trainer)
+        with pytest.raises(ValueError, match="no effect on a call without labels"):
+            trainer.train()
+        renewing = Trainer(args=trainer.args, model_init=lambda: tiny("llama"))
+        with pytest.raises(ValueError, match="inside model_init"):
+            patch_model(renewing.model, loss_mode="token_mean", trainer=renewing)
+    with pytest.raises(ValueError, match=r"call model\.train"):
+        model.eval()(**batch, loss_denominator=3)
+    with torch.no_grad():  # As a teacher, which gets the student's inputs.
+        assert model(**batch, loss_denominator=3).loss == model(**batch).loss
 
 
 def test_the_trainer_is_restored_and_not_copied():

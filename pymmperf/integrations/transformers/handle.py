@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from pymmperf._eager import run_eagerly
-from pymmperf._overrides import Override, forward_like
+from pymmperf._overrides import Override
 from pymmperf.balance.encoder.arguments import positional_names
 from pymmperf.balance.report import BalanceReport
 from pymmperf.comm.groups import SOLO
@@ -19,12 +18,14 @@ from pymmperf.integrations.transformers.attention import route_attention
 from pymmperf.integrations.transformers.census import Census
 from pymmperf.integrations.transformers.context_parallel import SAME_BATCH_HINT, CutDecoder, claim_batch
 from pymmperf.integrations.transformers.family import ModelFamily, resolve
+from pymmperf.integrations.transformers.forward import Forward
 from pymmperf.integrations.transformers.head import head_obstacle, warn_unfused
 from pymmperf.integrations.transformers.loss import (
     DENOMINATOR,
     CallLoss,
     LossOptions,
     check_normalisation,
+    check_not_dropped,
     has_stock_loss,
     without_logits,
 )
@@ -64,8 +65,8 @@ def fusion_obstacle(model: Any, has_stock_forward: bool) -> str | None:
 def runs_forward_of(model: Any, stock_class: Any) -> bool:
     # accelerate wraps forward for mixed precision, and keeps the original under this name.
     unwrapped = vars(model).get("_original_forward", model.forward)
-    while isinstance(unwrapped, partial) and isinstance(getattr(unwrapped.func, "__self__", None), PatchHandle):
-        unwrapped = vars(unwrapped)["__wrapped__"]  # An earlier patch, which such a wrapper has kept in place.
+    while isinstance(unwrapped, Forward):
+        unwrapped = unwrapped.__wrapped__  # An earlier patch, which such a wrapper has kept in place.
     return getattr(unwrapped, "__func__", None) is stock_class.forward
 
 
@@ -82,9 +83,10 @@ class PatchHandle:
 
         ranks, mode = features.ranks, features.loss.mode
         is_cut = ranks is not None and ranks.sequence is not None
-        self._overrides = route_attention(resolve(model, family.decoder)) if is_cut else []
-        forward = forward_like(self._forward, self._stock_forward)
-        self._overrides += [Override(model, "forward", forward), Override(model, _HANDLE, self)]
+        self._overrides: list[Override | Forward] = []
+        if is_cut:
+            self._overrides += route_attention(resolve(model, family.decoder))
+        self._overrides += [Forward(model, self._forward, self._stock_forward), Override(model, _HANDLE, self)]
         self._trainer_patch: TrainerPatch | None = None
         if mode is not None:
             # A Trainer that is made later reads this, and then passes the step's count of labels or withholds it.
@@ -128,6 +130,7 @@ class PatchHandle:
             return self._stock_forward(*args, **kwargs)
         model, features, denominator = self._model, self._features, kwargs.pop(DENOMINATOR, None)
         if not model.training and not features.parallel_evaluation:
+            check_not_dropped(model, denominator)
             return self._stock_forward(*args, **kwargs)
         positional = self._argument_names[: len(args)]
         inputs = dict(zip(positional, args, strict=False)) | kwargs
@@ -140,6 +143,8 @@ class PatchHandle:
         def check_loss() -> None:
             if trains_on_labels:
                 check_normalisation(model, inputs, features.loss.mode, denominator)
+            else:
+                check_not_dropped(model, denominator)
 
         with ExitStack() as call:
             if ranks is None or (features.census is None and ranks.sequence is None):

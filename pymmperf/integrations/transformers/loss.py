@@ -64,6 +64,18 @@ def check_normalisation(model: Any, inputs: Mapping[str, Any], mode: str | None,
         )
 
 
+def check_not_dropped(model: Any, denominator: Any) -> None:
+    """For a call whose loss the patch does not make. Whoever gives a denominator no longer divides the loss."""
+    if denominator is None or not torch.is_grad_enabled():
+        return
+    if not model.training:
+        raise ValueError(f"{DENOMINATOR} has no effect in evaluation mode; call model.train() first")
+    raise ValueError(
+        f"{DENOMINATOR} has no effect on a call without labels; "
+        "a Trainer whose compute_loss makes the loss from the logits cannot use a loss_mode"
+    )
+
+
 class CallLoss:
     """Takes the place of the model's `loss_function` for one forward pass, and with `fuse`, of its head as well."""
 

@@ -17,6 +17,11 @@ def check_trainer(trainer: Any, model: Any, mode: str | None) -> None:
         raise TypeError(f"trainer must be a transformers.Trainer or None, got a {type(trainer).__name__}")
     if not any(module is model for module in trainer.model.modules()):
         raise ValueError("the trainer has another model than the one given")
+    if trainer.model_init is not None:
+        raise ValueError(
+            "the trainer's model_init will replace this model when training starts; "
+            "call patch_model inside model_init, without trainer"
+        )
     if mode is not None and (trainer.label_smoother is not None or trainer.compute_loss_func is not None):
         raise ValueError(
             f"loss_mode={mode!r} would have no effect: with label smoothing or a compute_loss_func, "
