@@ -147,6 +147,8 @@ def test_what_cannot_be_cut_raises_on_all_ranks():
     faults = [
         (make_batch("llama", rank), "same shape of the text.* the same whole batch"),
         (make_batch("llama", 3 * rank), "same input_ids"),
+        (batch | {"attention_mask": torch.arange(6)[None] >= rank}, "same attention_mask"),
+        (batch | {"position_ids": torch.arange(6)[None] % (6 - rank)}, "same position_ids"),
         (batch | ({"labels": None} if rank else {}), "the list of arguments"),
         (batch | ({"output_attentions": True} if rank else {}), "rank 1 .* attention weights"),
         (batch | {"cache": tiny("llama")(**batch).cache}, "cannot continue from a cache"),

@@ -166,6 +166,7 @@ def test_one_ranks_bad_batch_raises_on_both():
         ("llava", {"vision_feature_select_strategy": "full"}, ValueError, "differs from the config's"),
         ("internvl", {"vision_feature_layer": -2}, ValueError, "set it in the config"),
         ("smolvlm", {"pixel_values": torch.ones(3, 3, 8, 8)}, ValueError, "samples, slots"),
+        ("idefics3", {"pixel_attention_mask": torch.ones(1, 1, 8, 8)}, ValueError, r"shape \[1, 4, 8, 8\]"),
     ]
     for name, change, kind, pattern in faults:
         model, batch = tiny(name), make_batch(name, 0, **EVERYTHING)

@@ -16,10 +16,10 @@ def text_name(inputs: Mapping[str, Any]) -> str:
     return "input_ids" if inputs.get("inputs_embeds") is None else "inputs_embeds"
 
 
-def on_host(inputs: Mapping[str, Any], towers: Sequence[Tower]) -> dict[str, Tensor]:
+def on_host(inputs: Mapping[str, Any], towers: Sequence[Tower], more: Sequence[str]) -> dict[str, Tensor]:
     """The small integer fields that the checks read, in one wait for the device."""
     sizes: Iterable[Any] = (modality.sizes for tower in towers for modality in tower.modalities)
-    names = dict.fromkeys(("input_ids", "labels", "shift_labels", *sizes))
+    names = dict.fromkeys(("input_ids", "labels", "shift_labels", *sizes, *more))
     fields = {name: inputs[name] for name in names if inputs.get(name) is not None}
     for name, value in fields.items():
         check_tensor(name, value)

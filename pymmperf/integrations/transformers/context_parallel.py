@@ -22,6 +22,13 @@ from pymmperf.sequence.sharding import SequenceSharding
 
 SAME_BATCH_HINT = "; give all ranks of cp_group the same whole batch, and the patch cuts it"
 _CACHES = ("cache", "past_key_values")
+_LAYOUT = ("attention_mask", "position_ids", "cu_seq_lens_q")
+
+
+def layout_fields(inputs: Mapping[str, Any]) -> list[str]:
+    """The arguments that say which token sees which, less dense masks, which are too large to compare."""
+    tensors = {name: x for name in _LAYOUT if isinstance(x := inputs.get(name), Tensor)}
+    return [name for name, x in tensors.items() if x.dim() < 4 and not x.is_floating_point()]
 
 
 def claim_batch(inputs: Mapping[str, Any], host: Mapping[str, Tensor]) -> Claim:
@@ -34,7 +41,8 @@ def claim_batch(inputs: Mapping[str, Any], host: Mapping[str, Tensor]) -> Claim:
     if isinstance(mask, Tensor) and mask.dim() == 4 and mask.shape[1] != 1:
         raise ValueError(f"context parallelism needs one attention_mask for all heads, got shape {list(mask.shape)}")
     # The exchange needs equally many checksums from all ranks, so absent fields get one too.
-    data = {name: host[name].numpy() if name in host else () for name in ("input_ids", "labels", "shift_labels")}
+    names = "input_ids", "labels", "shift_labels", *_LAYOUT
+    data = {name: host[name].numpy() if name in host else () for name in names}
     return Claim({"the list of arguments": given}, {"shape of the text": inputs[text_name(inputs)].shape, **data})
 
 

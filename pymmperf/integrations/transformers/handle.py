@@ -16,7 +16,7 @@ from pymmperf.comm.groups import SOLO
 from pymmperf.integrations.transformers import batch
 from pymmperf.integrations.transformers.attention import route_attention
 from pymmperf.integrations.transformers.census import Census
-from pymmperf.integrations.transformers.context_parallel import SAME_BATCH_HINT, CutDecoder, claim_batch
+from pymmperf.integrations.transformers.context_parallel import SAME_BATCH_HINT, CutDecoder, claim_batch, layout_fields
 from pymmperf.integrations.transformers.family import ModelFamily, resolve
 from pymmperf.integrations.transformers.forward import Forward
 from pymmperf.integrations.transformers.head import head_obstacle, warn_unfused
@@ -188,7 +188,8 @@ class PatchHandle:
 
         def check_this_rank() -> tuple[list[int], Claim]:
             check_loss()
-            host = batch.on_host(inputs, () if census is None else census.family.towers)
+            layout = [] if ranks.sequence is None else layout_fields(inputs)
+            host = batch.on_host(inputs, () if census is None else census.family.towers, layout)
             batch.check_text(model, inputs, host)
             if census is not None and not self._has_checked_ranks:
                 ranks.check_tensor_parallelism(model)

@@ -10,6 +10,7 @@ from torch import Tensor
 from pymmperf.balance.encoder.spec import EncoderSpec
 from pymmperf.balance.rows import Rows
 from pymmperf.integrations.transformers.family import Modality, ModelFamily, Tower
+from pymmperf.ops.checks import check_tensor
 
 # These models take any decoder. The ones here are known to mix tokens in attention alone.
 _PLAIN_DECODERS = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text")
@@ -88,6 +89,14 @@ def smolvlm(config: Any) -> ModelFamily:
         filled = int(tiles.flatten(1).any(1).sum())  # Zeros pad the samples that have fewer tiles.
         return filled * (_patches(tiles, vision) // config.scale_factor**2)
 
+    def check(inputs: Mapping[str, Any]) -> None:
+        pixels, mask = inputs.get("pixel_values"), inputs.get("pixel_attention_mask")
+        if mask is None or not isinstance(pixels, Tensor) or pixels.dim() != 5 or pixels.numel() == 0:
+            return
+        check_tensor("pixel_attention_mask", mask)
+        if list(mask.shape) != (expected := [*pixels.shape[:2], *pixels.shape[3:]]):
+            raise ValueError(f"pixel_attention_mask must have shape {expected}, got {list(mask.shape)}")
+
     tower = Tower(
         encoder="model.vision_model",
         spec=EncoderSpec(
@@ -99,7 +108,7 @@ def smolvlm(config: Any) -> ModelFamily:
         projector="model.connector",
         uniform_dims=3,
     )
-    return _family(config, "model.text_model", [tower])
+    return _family(config, "model.text_model", [tower], check=check)
 
 
 def _family(config: Any, decoder: str, towers: list[Tower], **more: Any) -> ModelFamily:
