@@ -1,30 +1,68 @@
-"""The manual's examples."""
+"""The manual's examples and links."""
 
 import re
+from unittest import mock
 
 import pytest
+import torch
+import torch.distributed as dist
 
+import pymmperf
+from tests import tiny_qwen
 from tests.helpers import ROOT
 from tests.ranks import on_ranks
 
-
-def run_examples(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+NEEDS_RANKS = re.compile("# on four ranks", re.IGNORECASE)
 
 
-@pytest.mark.parametrize("page", ["api.md", "migration.md", "balancing.md", "losses.md", "transformers.md"])
-def test_in_one_process(backend, page, monkeypatch):
+def examples(page, need_ranks=False, language="python"):
+    blocks = re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
+    return "\n".join(block for block in blocks if bool(NEEDS_RANKS.search(block)) == need_ranks)
+
+
+# The later examples of the layouts page go on from its first, which needs ranks.
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page) and page != "layouts.md"])
+def test_in_one_process(backend, page, monkeypatch, tmp_path):
     monkeypatch.setattr("pymmperf.integrations.transformers.registry._registered", {})  # A page registers a family.
-    run_examples(page)
+    monkeypatch.chdir(tmp_path)
+    exec(examples(page), {})
 
 
 @on_ranks(4)
-def test_the_layouts_page():
-    run_examples("layouts.md")
+def test_on_four_ranks():
+    exec(examples("layouts.md", True) + examples("layouts.md"), {})
+    exec(examples("losses.md"), {})
+    names = {}
+    exec(examples("transformers.md", True), names)
+    assert all(parameter.grad is not None for parameter in names["model"].parameters())
 
 
-@on_ranks(4)
-def test_the_losses_page():
-    run_examples("losses.md")
+@on_ranks(2)
+def test_the_readmes_before_and_after():
+    lines = examples("README.md", language="diff").splitlines()
+    models = []
+    for marks in (" -", " +"):
+        names = {
+            "Qwen2_5_VLForConditionalGeneration": mock.Mock(
+                from_pretrained=lambda name: tiny_qwen.tiny_model().train()
+            ),
+            "DistributedDataParallel": torch.nn.parallel.DistributedDataParallel,
+            "batch": tiny_qwen.make_batch(dist.get_rank(), [(1, 4, 4)] * (1 + 2 * dist.get_rank())),
+            "name": "",
+            "pymmperf": pymmperf,
+        }
+        exec("\n".join(line[1:] for line in lines if line[0] in marks), names)
+        models.append(names["model"].module)
+    assert ["forward" in vars(model) for model in models] == [False, True]
+    tiny_qwen.assert_same_gradients(*models)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        path = PAGES[page].parent / target if target else PAGES[page]
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
