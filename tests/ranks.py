@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 import pymmperf
+from tests import older_torch
 from tests.helpers import ROOT
 
 GROUP_TIMEOUT = timedelta(seconds=90)
@@ -114,6 +115,8 @@ def main(world_size, folder, names):
     """Imports once and then forks, which is safe while no thread has started. After a failure, new ranks go on."""
     tests = {name: pkgutil.resolve_name(name) for name in names}
     importlib.import_module("torch._dynamo")
+    if older_torch.IS_2_7:
+        older_torch.make_gloo_average()
     failures = {}
     while left := [name for name in names if name not in failures]:
         attempt = folder / f"from-{len(failures)}"

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import pymmperf
+from tests.older_torch import IS_2_7
 from tests.ranks import counted_collectives, on_ranks
 from tests.toy_model import (
     AUDIO_SPEC,
@@ -70,6 +71,7 @@ def test_fsdp2():
     train(balanced(model), model, count=8, seed=1)
 
 
+@pytest.mark.skipif(IS_2_7, reason="its hybrid sharding does not run on CPUs")
 @on_ranks(4)
 def test_hybrid_sharding_on_a_mesh():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
@@ -158,6 +160,7 @@ def test_micro_batches_whose_backward_passes_come_later():
     assert_same_gradients(model, reference)
 
 
+@pytest.mark.skipif(IS_2_7, reason="its compiler fails on the toy model's split")
 @on_ranks(2)
 def test_a_deep_copy_under_torch_compile():
     model = copy.deepcopy(balanced())

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import pymmperf
 from pymmperf import linear_cross_entropy, pad_segments, take_segments, unpad_segments, zigzag_restore, zigzag_shard
 from tests.loss_reference import problem
+from tests.older_torch import IS_2_7
 
 OPS = torch.ops.pymmperf
 
@@ -15,6 +16,9 @@ OPS = torch.ops.pymmperf
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
+    # In later releases, fullgraph=True implies it.
+    with torch._dynamo.config.patch({"capture_dynamic_output_shape_ops": True} if IS_2_7 else {}):
+        yield
 
 
 def test_opcheck_tables(backend):

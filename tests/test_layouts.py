@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pymmperf import ModuleLayouts
 from pymmperf.comm.groups import timeout_of
+from tests.older_torch import IS_2_7
 from tests.ranks import GROUP_TIMEOUT, counted_collectives, on_ranks
 from tests.toy_model import (
     AUDIO_SPEC,
@@ -128,6 +129,7 @@ def test_any_ratio_of_data_parallel_sizes_with_context_parallelism():
         train(model, layouts, run, count=5)
 
 
+@pytest.mark.skipif(IS_2_7, reason="its hybrid sharding does not run on CPUs")
 @on_ranks(4)
 def test_fsdp2_over_data_and_context_parallel_ranks():
     model, layouts = laid_out({"cp": 2}, {}, {})

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from pymmperf import CostModel, EncoderSpec, Rows
+from tests import older_torch
 from tests.helpers import gradients
 
 WIDTH, PATCH, MELS, VOCABULARY = 8, 6, 5, 11
@@ -57,6 +58,10 @@ class Features:
     attentions: None = None
 
 
+if older_torch.IS_2_7:
+    older_torch.show_fsdp2_the_tensors_of(Features)
+
+
 class ImageEncoder(nn.Module):
     """Like the real ones, it refuses empty input."""
 
@@ -82,7 +87,7 @@ class AudioEncoder(nn.Module):
 
     def after_embedding(self, embedded, lengths, halves):
         clips = embedded.split(lengths.tolist())
-        return self.block(torch.cat([attend(x)[:half] for x, half in zip(clips, halves.tolist(), strict=True)]))
+        return self.block(torch.cat([attend(x)[:half] for x, half in zip(clips, halves.tolist())]))  # noqa: B905
 
 
 class Decoder(nn.Module):

@@ -8,6 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from pymmperf import patch_model
+from tests.older_torch import IS_2_7
 from tests.parallel.grid import grid
 from tests.ranks import counted_collectives, on_ranks
 from tests.stock.models import QWEN_VL, TEXT_ONLY, make_batch, shard_by_block, tiny
@@ -66,6 +67,7 @@ def test_beside_data_parallelism_with_checkpointing():
         assert handle.applied == ("balance_encoder", "fuse_loss", "context_parallel") and handle.total.items_moved
 
 
+@pytest.mark.skipif(IS_2_7, reason="its FSDP2 refuses uneven tensor-parallel shards")
 @on_ranks(4)
 def test_beside_tensor_parallelism():
     mesh, model = grid(2), tiny("llama")

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from pymmperf import patch_model
+from tests.older_torch import IS_2_7
 from tests.ranks import counted_collectives, on_ranks
 from tests.stock.models import MODELS, MULTIMODAL, QWEN_VL, TEXT_ONLY, make_batch, shard_by_block, tiny
 from tests.stock.reference import MIXED, assert_follows, assert_same_gradients, batches_of, ddp
@@ -48,6 +49,7 @@ def test_a_model_that_shares_nothing_can_be_pickled():
     assert output.logits is None and output.loss == model(**batch).loss
 
 
+@pytest.mark.skipif(IS_2_7, reason="its compiler cannot trace an ExitStack")
 def test_a_text_model_compiles_to_one_graph():
     model, stock = (tiny("llama", num_hidden_layers=1) for _ in range(2))
     patch_model(model)

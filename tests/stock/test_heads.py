@@ -12,6 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from pymmperf import patch_model
 from tests.helpers import gradients
+from tests.older_torch import IS_2_7
 from tests.parallel.grid import grid
 from tests.ranks import on_ranks
 from tests.stock.models import make_batch, shard_by_block, tiny
@@ -153,6 +154,7 @@ def test_a_distributed_head_that_changes_its_logits_stays_unfused():
         assert_follows(model, model, stock, batches_of("llama", [[{}]]), replica=0, is_fused=False)
 
 
+@pytest.mark.skipif(IS_2_7, reason="its FSDP2 refuses uneven tensor-parallel shards")
 @on_ranks(4)
 def test_tensor_parallelism_beside_fsdp2():
     mesh, steps = grid(2), batches_of("qwen2_vl", MIXED[:3])

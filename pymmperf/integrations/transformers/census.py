@@ -51,6 +51,7 @@ class Census:
             counts += [len(data), trains, zlib.crc32(repr(sorted(shapes)).encode())]
         return counts
 
+    @run_eagerly
     def equalise(self, call: ExitStack, model: Any, inputs: Mapping[str, Any], counts: IntArray, rank: int) -> None:
         """Until `call` ends, balance the encoders and add the calls that this rank lacks. `counts` has all ranks'."""
         calls, least, shapes = counts.reshape(len(counts), -1, 3).T  # Each is [towers, ranks].

@@ -133,7 +133,7 @@ class PatchHandle:
             check_not_dropped(model, denominator)
             return self._stock_forward(*args, **kwargs)
         positional = self._argument_names[: len(args)]
-        inputs = dict(zip(positional, args, strict=False)) | kwargs
+        inputs = {**dict(zip(positional, args, strict=False)), **kwargs}
         has_labels = inputs.get("labels") is not None
         trains_on_labels = model.training and has_labels
         # Without gradients this is no training step, so the other ranks may not be making the call.
@@ -164,7 +164,9 @@ class PatchHandle:
                     loss.fuse(call, sharding)
                 else:
                     loss.from_logits(call)
-            keywords = {name: inputs[name] for name in kwargs} | ({"return_dict": True} if fuses else {})
+            keywords = {name: inputs[name] for name in kwargs}
+            if fuses:
+                keywords["return_dict"] = True
             output = self._stock_forward(*map(inputs.get, positional), *args[len(positional) :], **keywords)
         if loss is not None:
             loss.check_taken()
