@@ -50,7 +50,8 @@ def holds(condition: Any) -> bool:
     if torch.compiler.is_compiling() or isinstance(condition, torch.SymBool):
         from torch.fx.experimental import symbolic_shapes
 
-        if hasattr(symbolic_shapes, "guard_or_true") and symbolic_shapes.guard_or_true(condition):
+        # torch 2.7 cannot tell whether it depends on data, so there every check is torch's own.
+        if not hasattr(symbolic_shapes, "guard_or_true") or symbolic_shapes.guard_or_true(condition):
             torch._check(condition)
             return True
     return bool(condition)
