@@ -88,6 +88,23 @@ def _case(make_problem: Callable[[], Problem]) -> Case:
     return Case(contenders, _FLOOR, rounds=9, facts=facts)
 
 
+def _floor_case(make_problem: Callable[[], Problem]) -> Case:
+    """Native beside the floor alone, in enough rounds to tell a few percent from a shared machine's noise."""
+    hidden, weight, labels = make_problem()
+    operands = hidden.requires_grad_(), weight.requires_grad_()
+
+    def native() -> object:
+        return torch.autograd.grad(pymmperf.linear_cross_entropy(hidden, weight, labels), operands)
+
+    native()
+    with torch.profiler.profile() as profile:
+        seconds = seconds_per_call(native)
+    products = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm_")]
+    share = 1 - sum(event.cpu_time_total for event in products) * 1e-6 / seconds
+    facts = {"share of a native call outside its products": round(share, 3)}
+    return Case({"native": native, _FLOOR: _three_products(hidden, weight, labels)}, _FLOOR, rounds=31, facts=facts)
+
+
 def cases() -> Iterator[tuple[str, partial[Case]]]:
     for shape in ((2048, 896, 32_000), (1024, 896, 151_936)):
         for ignored in (0.0, 0.7):
@@ -95,3 +112,5 @@ def cases() -> Iterator[tuple[str, partial[Case]]]:
             yield name, partial(_case, partial(random_problem, *shape, ignored, torch.float32))
     yield "loss bf16 2048x896x32000", partial(_case, partial(random_problem, 2048, 896, 32_000, 0.0, torch.bfloat16))
     yield "loss fp32 2048 real tokens, SmolLM2-135M", partial(_case, partial(_real_problem, 2048))
+    yield "floor 2048x896x32000", partial(_floor_case, partial(random_problem, 2048, 896, 32_000, 0.0, torch.float32))
+    yield "floor 2048 real tokens, SmolLM2-135M", partial(_floor_case, partial(_real_problem, 2048))

@@ -35,21 +35,21 @@ def balancing() -> Figure:
     return figure
 
 
-def losses(results: dict[str, Any]) -> Figure:
-    cases = [case for case in results["cases"] if case["name"].startswith("loss fp32")]
+def training_step(results: dict[str, Any]) -> Figure:
+    cases = [case for case in results["cases"] if case["name"].startswith("training step")]
     if not cases:
-        raise ValueError('it has no "loss fp32" cases')
-    figure = Figure(figsize=(9, 0.4 + 1.35 * len(cases)), layout="constrained")
+        raise ValueError('it has no "training step" cases')
+    figure = Figure(figsize=(9, 0.4 + 1.4 * len(cases)), layout="constrained")
     panels = figure.subplots(len(cases), 2, sharex="col", sharey="row", squeeze=False)
     for (time, memory), case in zip(panels, cases, strict=True):
-        rows = [row for row in reversed(case["contenders"]) if row["name"] != case["baseline"]]
-        names = [row["name"].partition(",")[0] for row in rows]
-        colours = [_OURS if name == "native" else _OTHER for name in names]
-        time.barh(names, [row["ratio_to_baseline"] for row in rows], color=colours)
-        time.axvline(1, color="black", linestyle="--", linewidth=1)
+        rows = case["contenders"][::-1]
+        names, ratios = [row["name"] for row in rows], np.array([row["ratio_to_baseline"] for row in rows])
+        colours = [_OURS if name == "patched" else _OTHER for name in names]
+        quartiles = abs(np.array([row["ratio_quartiles"] for row in rows]).T - ratios)
+        time.barh(names, ratios, xerr=quartiles, color=colours)
         time.set_title(case["name"], fontsize=9, loc="left")
         memory.barh(names, [row["peak_bytes"] / 2**20 for row in rows], color=colours)
-    panels[-1][0].set_xlabel("time over the three matrix products")
+    panels[-1][0].set_xlabel("time over stock, with quartiles")
     panels[-1][1].set_xlabel("peak MiB")
     return figure
 
@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     options = parser.parse_args()
     try:
-        figures = {"losses": losses(json.loads(options.results.read_text())), "balancing": balancing()}
+        figures = {"training-step": training_step(json.loads(options.results.read_text())), "balancing": balancing()}
     except (OSError, ValueError, KeyError, TypeError) as error:
         parser.error(f"{options.results} cannot be used: {error}")
     options.folder.mkdir(parents=True, exist_ok=True)

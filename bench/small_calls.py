@@ -58,6 +58,6 @@ def cases() -> Iterator[tuple[str, partial[Case]]]:
     for operation in segments.OPERATIONS:
         yield f"small {operation}", partial(_copy_case, operation, False)
         yield f"small {operation}, with backward", partial(_copy_case, operation, True)
-    for shape in ((8, 32, 100), (32, 64, 1000), (128, 128, 4096)):
+    for shape in ((8, 32, 100), (32, 64, 1000), (128, 128, 4096), (256, 128, 6144)):
         yield "small loss {}x{}x{}".format(*shape), partial(_loss_case, *shape)
     yield "small plan_balance 2x4", partial(_plan_case, 2, 8)

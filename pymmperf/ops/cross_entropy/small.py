@@ -10,7 +10,7 @@ from pymmperf.ops.checks import is_traced
 from pymmperf.ops.cross_entropy.chunks import Settings, logit_columns
 
 # Beyond this many values in the operands and the logits, the loop's fixed cost is a small share of the time.
-MOST_VALUES = 1 << 20
+MOST_VALUES = 1 << 21
 # A value, its gradient, and their copies in another dtype or layout.
 _BYTES_PER_VALUE = 48
 
