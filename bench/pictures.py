@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     options = parser.parse_args()
     try:
-        figures = {"training-step": training_step(json.loads(options.results.read_text())), "balancing": balancing()}
+        figures = {"training-step": training_step(json.loads(options.results.read_bytes())), "balancing": balancing()}
     except (OSError, ValueError, KeyError, TypeError) as error:
         parser.error(f"{options.results} cannot be used: {error}")
     options.folder.mkdir(parents=True, exist_ok=True)

@@ -26,7 +26,7 @@ class Run(NamedTuple):
 
 def read_run(path: Path) -> Run:
     try:
-        content = json.loads(path.read_text())
+        content = json.loads(path.read_bytes())
         if (version := content["format_version"]) != FORMAT_VERSION:
             raise ValueError(f"its format_version is {version!r}, and this reads {FORMAT_VERSION}")
         device = content["device"]

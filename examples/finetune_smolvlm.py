@@ -50,13 +50,18 @@ def drawn_samples(count: int, seed: int = 0) -> list[Sample]:
 
 
 def folder_samples(folder: Path) -> list[Sample]:
-    paths = sorted(path for path in folder.iterdir() if path.suffix.lower() in Image.registered_extensions())
+    visible = (path for path in folder.iterdir() if not path.name.startswith("."))  # macOS adds ._cat.jpg.
+    paths = sorted(path for path in visible if path.suffix.lower() in Image.registered_extensions())
     if not paths:
         raise ValueError(f"there are no pictures in {folder}")
     samples = []
     for path in paths:
         caption = path.with_suffix(".txt")
-        if not caption.is_file() or not (text := caption.read_text(encoding="utf-8").strip()):
+        try:
+            text = caption.read_text(encoding="utf-8-sig").strip() if caption.is_file() else ""
+        except UnicodeDecodeError:
+            raise ValueError(f"{caption} must be saved as UTF-8") from None
+        if not text:
             raise ValueError(f"{path.name} needs a caption in {caption}")
         Image.open(path).close()  # A file that is no picture should fail now, and on every rank.
         samples.append(Sample([path], "Describe the picture.", text))

@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pytest
 
 from tests.helpers import run_python
 
@@ -14,3 +15,15 @@ def test_the_example_trains_every_variant_to_the_same_loss(tmp_path):
         assert name in printed
         np.testing.assert_allclose(variant["losses"], stock["losses"], rtol=1e-5)
     assert native["peak_bytes"] < stock["peak_bytes"] and native["busiest_over_mean"] <= stock["busiest_over_mean"]
+
+
+def test_captions_are_read_as_editors_save_them(tmp_path):
+    from examples.finetune_smolvlm import Image, folder_samples
+
+    Image.new("RGB", (4, 4)).save(tmp_path / "cat.PNG")
+    (tmp_path / "._cat.PNG").write_bytes(b"not a picture")
+    (tmp_path / "cat.txt").write_bytes("a café\r\ncat\r\n".encode("utf-8-sig"))
+    assert [sample.answer for sample in folder_samples(tmp_path)] == ["a café\ncat"]
+    (tmp_path / "cat.txt").write_text("a cat", encoding="utf-16")
+    with pytest.raises(ValueError, match=r"cat\.txt must be saved as UTF-8"):
+        folder_samples(tmp_path)
