@@ -10,6 +10,7 @@ import copy
 import gc
 import os
 import random
+import re
 import tempfile
 from datetime import timedelta
 from pathlib import Path
@@ -33,7 +34,7 @@ SAMPLE_OPTIONS = {
     "batches_per_step": 2,
     "prefetch": 2,
 }
-MOST_GROWTH = {"resident MiB": 8, "Python objects": 2000, "open files": 0, "threads": 0}
+MOST_GROWTH = {"MiB": 8, "Python objects": 2000, "open files": 0, "threads": 0}
 
 
 class Training:
@@ -101,9 +102,10 @@ def sample_steps(count):
 
 def resources():
     gc.collect()
-    resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+    # Not the resident set, which also falls when the kernel drops pages of libraries or swaps.
+    kibibytes = re.findall(r"(?:RssAnon|VmSwap):\s+(\d+)", Path("/proc/self/status").read_text())
     return {
-        "resident MiB": round(resident_pages * os.sysconf("SC_PAGE_SIZE") / 2**20, 1),
+        "MiB": round(sum(map(int, kibibytes)) / 1024, 1),
         "Python objects": len(gc.get_objects()),
         "open files": len(os.listdir("/proc/self/fd")),
         "threads": len(os.listdir("/proc/self/task")),

@@ -103,6 +103,15 @@ def test_one_ranks_fault_is_raised_on_all():
 
 
 @on_ranks(WORLD_SIZE)
+def test_forms_that_never_repeat_are_forgotten():
+    exchange = SizeExchange(dist.group.WORLD, 8)
+    for step in [*range(100), 0]:
+        forms = exchange.gather_with_form(lambda step=step: ((step, dist.get_rank()), [])).forms
+        assert forms == [(step, rank) for rank in range(WORLD_SIZE)]
+    assert len(exchange._memory.forms) <= 256 + WORLD_SIZE
+
+
+@on_ranks(WORLD_SIZE)
 def test_separate_groups_keep_members_and_time_out():
     everyone = separate_group(None)
     assert everyone is not dist.group.WORLD and everyone.size() == WORLD_SIZE and timeout_of(everyone) == GROUP_TIMEOUT

@@ -18,7 +18,7 @@ from pymmperf.comm.groups import host_data_device
 from pymmperf.ops.checks import IntArray
 
 _HEADER = 3  # count, whether the values are a fault, the digest of the form
-_MOST_FORMS = 4096
+_MOST_FORMS = 256
 
 
 @dataclass
@@ -91,8 +91,8 @@ class SizeExchange:
 
         values, digests = self._gather(digest_and_values)
         known = self._memory.forms
-        if len(known) > _MOST_FORMS:
-            known.clear()
+        while len(known) > _MOST_FORMS:  # The oldest first, which is the same one on every rank.
+            del known[next(iter(known))]
         distinct, first_ranks, form_of = np.unique(digests, return_index=True, return_inverse=True)
         new = {
             int(rank): int(digest) for digest, rank in zip(distinct, first_ranks, strict=True) if digest not in known

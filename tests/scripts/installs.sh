@@ -30,7 +30,7 @@ new_environment() {
   "$python" -m venv environment
   pip install --no-compile "$(grep '^torch==' clone/requirements-demo.txt)"
 }
-pip() { environment/bin/python -m pip --quiet "$@"; }
+pip() { "$scratch/environment/bin/python" -m pip --quiet "$@"; }
 export PYMMPERF_CACHE_DIR=$scratch/cache
 
 # Takes the way's name, and the folder that the library must come from.
@@ -58,7 +58,7 @@ pip install dist/*.tar.gz
 check "an sdist" cache
 
 new_environment
-(cd clone && ../environment/bin/python -m pip --quiet install .)
+(cd clone && pip install .)
 check "pip install ." cache
 
 new_environment
