@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from pymmperf import linear_cross_entropy
 from pymmperf.backend.cuda import softmax
-from pymmperf.ops.cross_entropy import chunks, default_workspace_bytes, head, wide_product
+from pymmperf.ops.cross_entropy import chunks, default_workspace_bytes, head, small, wide_product
 from tests.loss_reference import exact, loss_and_gradients, problem, relative_error
 
 TOKENS, WIDTH, VOCABULARY = 16_384, 3584, 152_064
@@ -21,7 +21,8 @@ def test_accelerators_have_a_larger_default_workspace():
     assert sizes == [256, 2048]
 
 
-def test_the_heads_gradient_is_rounded_only_once(device, sixteen_bit_products):
+def test_the_heads_gradient_is_rounded_only_once(device, sixteen_bit_products, monkeypatch):
+    monkeypatch.setattr(small, "MOST_VALUES", 0)  # On the CPU, one chunk would not go through the loop.
     if not head.has_wide_product(torch.bfloat16, device):
         pytest.skip("this torch cannot add a 16-bit product into fp32")
     inputs = problem((32,), 8, 301, torch.bfloat16, ignored=0)
