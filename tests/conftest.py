@@ -25,13 +25,15 @@ def backend(request, seeded_and_native):
 
 @pytest.fixture(scope="session")
 def launch(request, tmp_path_factory):
-    """From a world size to the launch of all selected `on_ranks` tests of that size."""
+    """From the arguments of `on_ranks` to the launch of all selected tests that have them."""
 
     @cache
-    def run(world_size):
+    def run(world_size, device):
         tests = [item for item in request.session.items if hasattr(item.function, "case")]
+        tests = [item for item in tests if item.function.takes_device == device]
         cases = [item.function.case for item in tests if item.callspec.params["world_size"] == world_size]
-        return Launch(cases, world_size, tmp_path_factory.mktemp("ranks"))
+        device_type = "cuda" if device and torch.cuda.is_available() else "cpu"
+        return Launch(cases, world_size, tmp_path_factory.mktemp("ranks"), device_type)
 
     return run
 
