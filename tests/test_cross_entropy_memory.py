@@ -1,4 +1,5 @@
 import sys
+from itertools import accumulate
 
 import pytest
 import torch
@@ -10,6 +11,14 @@ from tests.loss_reference import assert_all_close, exact, problem, relative_erro
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 MIB = 2**20
+
+
+def peak_of_tensors(step):
+    """From torch's allocator. The resident set also counts freed memory that the heap has not reused."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        step()
+    changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
 
 
 def assert_rises_at_most(step, most_bytes):
@@ -80,14 +89,14 @@ def test_the_budget_holds_for_millions_of_tokens(backend):
         )
 
 
-@linux_only
 def test_checkpointing_frees_the_gradients_made_in_forward(backend):
     hidden, weight, _, labels = problem((6, 2), 256, 50_000, ignored=0)
     parts = list(zip(hidden, labels, strict=True))
-    assert_rises_at_most(
-        lambda: [checkpoint(linear_cross_entropy, h, weight, y, use_reentrant=False) for h, y in parts],
-        1.5 * weight.nbytes,
+    kept = peak_of_tensors(lambda: [linear_cross_entropy(h, weight, y) for h, y in parts])
+    freed = peak_of_tensors(
+        lambda: [checkpoint(linear_cross_entropy, h, weight, y, use_reentrant=False) for h, y in parts]
     )
+    assert weight.nbytes <= freed <= 1.5 * weight.nbytes and kept >= 6 * weight.nbytes
 
 
 def test_the_last_row_is_right_beyond_2_to_the_31_logits(backend):
