@@ -26,6 +26,8 @@ from tests.helpers import ROOT
 GROUP_TIMEOUT = timedelta(seconds=90)
 GPU_GROUP_TIMEOUT = timedelta(seconds=40)
 LAUNCH_TIMEOUT_SECONDS = 900
+# Every gloo group has three threads, and one wakes 100 times a second. A few hundred groups keep a core busy.
+_MOST_THREADS = 48
 # NCCL refuses two ranks on one GPU, unless it takes them for separate hosts. These then talk over loopback.
 _AS_SEPARATE_HOSTS = {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1", "NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
 
@@ -111,6 +113,12 @@ def in_step_with_all_ranks(device):
     faulthandler.cancel_dump_traceback_later()
 
 
+def any_rank_has_too_many_threads():
+    threads = torch.tensor(len(list(Path("/proc/self/task").glob("*"))))
+    dist.all_reduce(threads, dist.ReduceOp.MAX)
+    return threads > _MOST_THREADS
+
+
 def run_tests(names, rank, world_size, folder, device_type):
     device, backend, timeout = torch.device("cpu"), "gloo", GROUP_TIMEOUT
     if device_type == "cuda":
@@ -127,6 +135,8 @@ def run_tests(names, rank, world_size, folder, device_type):
             test.run(device) if test.takes_device else test.run()
         with open(folder / f"{rank}.passed", "a") as passed:
             print(name, f"{time.monotonic() - start:.1f} s", file=passed)
+        if device_type == "cpu" and any_rank_has_too_many_threads():
+            break
     if device_type == "cuda":
         os._exit(0)  # Taking down every communicator is slow, and tests nothing of ours.
     dist.destroy_process_group()
@@ -145,8 +155,8 @@ def run_rank(names, rank, world_size, folder, device_type):
         os._exit(1)  # An orderly exit could wait for a collective that the other ranks never join.
 
 
-def run_until_one_fails(context, names, world_size, folder, device_type):
-    """How many passed on every rank."""
+def run_on_new_ranks(context, names, world_size, folder, device_type):
+    """How many passed on every rank, and whether the ranks then ended of their own accord."""
     folder.mkdir()
     records = [folder / f"{rank}.passed" for rank in range(world_size)]
     for record in records:
@@ -166,7 +176,7 @@ def run_until_one_fails(context, names, world_size, folder, device_type):
     finally:
         for rank in ranks:
             rank.kill()
-    return min(len(record.read_text().splitlines()) for record in records)
+    return min(len(record.read_text().splitlines()) for record in records), set(codes) == {0}
 
 
 def a_fork_can_use_the_gpu():
@@ -179,7 +189,7 @@ def a_fork_can_use_the_gpu():
 
 
 def main(world_size, folder, device_type, names):
-    """Imports once and then forks, which is safe while no thread has started. After a failure, new ranks go on."""
+    """Imports once and then forks, which is safe while no thread has started. New ranks go on where others end."""
     for name in names:
         pkgutil.resolve_name(name)
     importlib.import_module("torch._dynamo")
@@ -189,9 +199,9 @@ def main(world_size, folder, device_type, names):
     failures, log_length = {}, 2500 if device_type == "cpu" else 20_000
     while left := [name for name in names if name not in failures]:
         attempt = folder / f"from-{len(failures)}"
-        passed = run_until_one_fails(context, left, world_size, attempt, device_type)
+        passed, ended_well = run_on_new_ranks(context, left, world_size, attempt, device_type)
         failures |= dict.fromkeys(left[:passed])
-        if passed < len(left):
+        if passed < len(left) and not (passed and ended_well):
             logs = [f"rank {log.stem}:\n{log.read_text()[-log_length:]}" for log in sorted(attempt.glob("*.log"))]
             failures[left[passed]] = "\n".join(logs)
             if not (attempt / "connected").exists():
