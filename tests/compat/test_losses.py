@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.utils.checkpoint import checkpoint
 
 from pymmperf.compat.mindspeed import chunkloss
@@ -20,6 +21,7 @@ from tests.compat.hosts import configured
 from tests.helpers import golden, gradients
 from tests.parallel.grid import grid, mixed_backends
 from tests.ranks import on_ranks
+from tests.stock.models import shard_by_block
 from tests.tiny_qwen import make_batch, tiny_model
 
 RECORDED, LOSSES = golden("loss"), Losses()
@@ -234,6 +236,44 @@ def test_stock_models_give_their_own_loss_and_gradients(tmp_path, recwarn, compu
     assert any("changes its head's logits" in str(w.message) for w in recwarn) == (
         compute_mode != "default" and not is_fused
     )
+
+
+def in_chunk_mode(stock):
+    with tempfile.TemporaryDirectory() as folder, loaded(stock, folder, {"compute_mode": "chunk"}):
+        return TransformersModel(None)
+
+
+@pytest.mark.parametrize(
+    "softcap, change", [(None, lambda x: x.clamp(-10, 10)), (None, lambda x: x[..., :50]), (30.0, lambda x: x)]
+)
+def test_logits_that_are_clamped_cut_or_left_uncapped_are_not_fused(softcap, change):
+    model, ids = in_chunk_mode(text_model("llama", final_logit_softcapping=softcap)), torch.randint(50, (2, 7))
+    model.model.register_forward_hook(lambda _module, _args, output: SimpleNamespace(logits=change(output.logits)))
+    with pytest.warns(RuntimeWarning, match="changes its head's logits"):
+        loss = model(ids, labels=ids)["loss"]
+    torch.testing.assert_close(loss, F.cross_entropy(model(ids)["logits"][:, :-1].mT, ids[:, 1:]))
+
+
+def test_the_first_step_with_its_trial_call_equals_the_second():
+    model, ids, steps = in_chunk_mode(text_model("llama", attention_dropout=0.5)), torch.randint(101, (2, 7)), []
+    for _ in range(2):
+        torch.manual_seed(0)
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(ids, labels=ids)["loss"]
+        steps.append((loss, *torch.autograd.grad(loss, list(model.parameters()))))
+    torch.testing.assert_close(*steps, rtol=0, atol=0)
+
+
+@on_ranks(2)
+def test_fsdp2_gathers_a_separate_fp16_head_again_for_the_backward_pass():
+    stock, ids = text_model("llama"), torch.randint(101, (2, 2, 7))[dist.get_rank()]
+    model, policy = in_chunk_mode(stock), MixedPrecisionPolicy(param_dtype=torch.float16, reduce_dtype=torch.float32)
+    for each in (model.model, stock):
+        shard_by_block(each, mp_policy=policy)
+    for loss in (model(ids, labels=ids)["loss"], stock(ids, labels=ids).loss):
+        loss *= 8  # Megatron scales it in place.
+        loss.backward()
+    torch.testing.assert_close(gradients(model.model), gradients(stock), rtol=0.02, atol=0.05)
 
 
 @on_ranks(2)

@@ -2,24 +2,23 @@
 
 import importlib
 import inspect
-import math
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pymmperf._overrides import Override
 from pymmperf.compat import _host
 from pymmperf.compat.mindspeed._model_losses import LOSS_KEYWORDS, Losses
 from pymmperf.compat.mindspeed.chunkloss import calculate_chunk_size
-from pymmperf.integrations.transformers.head import head_obstacle, warn_unfused
+from pymmperf.integrations.transformers.head import head_obstacle, replace_head, warn_unfused
+from pymmperf.integrations.transformers.probe import returns_heads_logits
 
 __all__ = ["TransformersModel"]
 
 _COMPUTE_MODES = ("default", "chunk", "dynamic_chunk")
-_PROBE = 8.0
 
 
 def _model_class(config: Any, hf_config: Any) -> Any:
@@ -109,8 +108,8 @@ class TransformersModel(Losses, nn.Module):
             if self._takes_loss_ctx:
                 outputs = self.model(**inputs, loss_ctx=loss_ctx)
                 loss = outputs.loss
-            else:
-                outputs, loss = self._run_fused(inputs, loss_ctx) or (None, None)
+            elif self._can_fuse(inputs):
+                outputs, loss = self._run_fused(inputs, loss_ctx)
         if loss is None:
             loss_ctx, mask = self.build_loss_ctx(labels, -100, None, **for_loss)
             outputs = self.model(**inputs)
@@ -125,25 +124,31 @@ class TransformersModel(Losses, nn.Module):
             result |= {"loss": loss + self.router_aux_loss_coef * aux_loss, "aux_loss": aux_loss}
         return result
 
-    def _run_fused(self, inputs: dict[str, Any], loss_ctx: Callable[..., Tensor]) -> tuple[Any, Tensor] | None:
-        """A stock model's outputs and loss, computed inside its head's call; None if the logits are needed."""
+    def _softcap(self) -> float | None:
+        return getattr(self.transformer_config.get_text_config(), "final_logit_softcapping", None)
+
+    def _can_fuse(self, inputs: dict[str, Any]) -> bool:
+        if (reason := head_obstacle(self.model.get_output_embeddings())) is None:
+            if self._keeps_logits is None:
+                self._keeps_logits = returns_heads_logits(self.model, inputs, self._softcap())
+            if self._keeps_logits:
+                return True
+        warn_unfused(reason or "the model changes its head's logits")
+        return False
+
+    def _run_fused(self, inputs: dict[str, Any], loss_ctx: Callable[..., Tensor]) -> tuple[Any, Tensor]:
+        """A stock model's outputs, and its loss, which is computed inside its head's call."""
         head, losses = self.model.get_output_embeddings(), []
-        softcap = getattr(self.transformer_config.get_text_config(), "final_logit_softcapping", None)
-        if (reason := head_obstacle(head)) is None and self._keeps_logits is None:
-            with Override(head, "forward", lambda hidden: hidden.new_full((1, 1, 2), _PROBE)), torch.no_grad():
-                found = self.model(**inputs).logits.flatten()[0]
-            rounding = torch.finfo(torch.bfloat16 if softcap else found.dtype).eps  # 8 itself is exact in any dtype.
-            expected = _PROBE if softcap is None else softcap * math.tanh(_PROBE / softcap)
-            self._keeps_logits = math.isclose(found.item(), expected, rel_tol=4 * rounding)
-        if reason is not None or not self._keeps_logits:
-            warn_unfused(reason or "the model changes its head's logits")
-            return None
 
         def compute_loss(hidden: Tensor) -> Tensor:
-            losses.append(loss_ctx(hidden, head.weight, head.bias, softcap=softcap))
-            return losses[0].reshape(1, 1, 1)  # FSDP2 hooks the backward pass on what a module returns.
+            loss = loss_ctx(hidden, head.weight, head.bias, softcap=self._softcap())
+            # FSDP2 hooks its backward pass on what the head returns, so the loss has to be made from that.
+            as_logits = loss.reshape(1, 1, 1).clone()
+            losses.append(as_logits.sum())
+            return as_logits
 
-        with Override(head, "forward", compute_loss):
+        with ExitStack() as call:
+            replace_head(call, head, compute_loss)
             return self.model(**inputs), losses[0]
 
     def calculate_chunk_size(self, batch_size: int, total_size: int = 4096) -> int:

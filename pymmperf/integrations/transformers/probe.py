@@ -1,17 +1,61 @@
-"""Finding out by a trial call whether a model does nothing with its logits but hand them to its loss."""
+"""Finding out by a trial call what a model does with its head's output, and so whether the loss can be fused."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pymmperf._overrides import Override
+from pymmperf.integrations.transformers.batch import text_name
 from pymmperf.integrations.transformers.head import replace_head
 
 _TOKENS, _LABEL_COUNT = 4, 12345
 _KEEP_VALUES = (Tensor.float, Tensor.contiguous)
+# Exact in every dtype, and wide enough to meet any usual cap.
+_TRIAL_LOGITS = (-1024.0, -8.0, 0.5, 8.0, 1024.0)
+
+
+@contextmanager
+def _trial(model: Any, head_forward: Callable[[Tensor], Tensor], device: torch.device) -> Iterator[None]:
+    """Replaces the head, and leaves no trace in the modules' modes, running statistics or random numbers."""
+    modes = [(module, module.training) for module in model.modules()]
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    devices, kind = ([], "cpu") if device.type in ("cpu", "meta") else ([device], device.type)
+    with torch.no_grad(), torch.random.fork_rng(devices, device_type=kind), ExitStack() as call:
+        replace_head(call, model.get_output_embeddings(), head_forward)
+        try:
+            yield
+        finally:
+            torch.clear_autocast_cache()  # Weights that were cast in here would get no gradient in the next call.
+            for module, was_training in modes:
+                module.training = was_training
+            for buffer, before in buffers:
+                if not buffer.is_meta and not torch.equal(buffer, before):
+                    buffer.copy_(before)
+
+
+def returns_heads_logits(model: Any, inputs: Mapping[str, Any], softcap: float | None) -> bool:
+    """For a caller that makes the loss itself: whether `logits` is the head's output, changed by `softcap` alone.
+
+    It compares values, since the model may be sharded by now, and FSDP2's hooks do touch the logits.
+    """
+    width, made = model.get_output_embeddings().weight.shape[0], []
+
+    def head(hidden: Tensor) -> Tensor:
+        made.append(hidden.new_tensor(_TRIAL_LOGITS).repeat(width)[None, None, :width])
+        return made[-1].clone()
+
+    with _trial(model, head, inputs[text_name(inputs)].device):
+        logits = model(**inputs).logits
+    if len(made) != 1 or logits.shape != made[0].shape:
+        return False
+    found, given = logits.float().cpu(), made[0].float().cpu()
+    if softcap is None:
+        return torch.equal(found, given)
+    rounding = max(torch.finfo(x.dtype).eps for x in (logits, made[0], given))
+    return torch.allclose(found, softcap * torch.tanh(given / softcap), rtol=8 * rounding, atol=0)
 
 
 class _LogitsRead(BaseException):
@@ -19,7 +63,7 @@ class _LogitsRead(BaseException):
 
 
 class _Untouchable(Tensor):
-    """Stands in for the logits. Unlike a test of values, this also sees a change too small or too rare to show."""
+    """Stands in for the logits. Unlike a test of values, this also sees a second use of them, such as a z-loss."""
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -31,29 +75,19 @@ class _Untouchable(Tensor):
 
 
 def logits_obstacle(model: Any) -> str | None:
-    """Why the loss cannot be computed in the place of the head; None if it can. Runs the model on a few tokens."""
-    modes = [(module, module.training) for module in model.modules()]
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]  # Running statistics must not see the trial.
+    """Why the model's own loss cannot be computed in the place of the head; None if it can."""
     try:
-        device = model.get_input_embeddings().weight.device
-        devices, kind = ([], "cpu") if device.type in ("cpu", "meta") else ([device], device.type)
-        with torch.no_grad(), torch.random.fork_rng(devices, device_type=kind):
-            return _trial(model.train(), torch.arange(_TOKENS, device=device)[None])
+        return _follow_the_logits(model)
     except _LogitsRead as read:
         return f"the model changes or reads its head's logits (with {read})"
     except Exception as error:
         return f"a trial call on {_TOKENS} tokens, to see what becomes of the logits, raised {error!r}"
-    finally:
-        for module, was_training in modes:
-            module.training = was_training
-        with torch.no_grad():
-            for buffer, before in buffers:
-                if not buffer.is_meta and not torch.equal(buffer, before):
-                    buffer.copy_(before)
 
 
-def _trial(model: Any, ids: Tensor) -> str | None:
-    labels, stand_in = ids.clone(), torch.zeros(1, _TOKENS, 1, device=ids.device).as_subclass(_Untouchable)
+def _follow_the_logits(model: Any) -> str | None:
+    device = model.get_input_embeddings().weight.device
+    ids = torch.arange(_TOKENS, device=device)[None]
+    stand_in = torch.zeros(1, _TOKENS, 1, device=device).as_subclass(_Untouchable)
     head_inputs, loss_inputs = [], []
 
     def head(hidden: Tensor) -> Tensor:
@@ -62,12 +96,10 @@ def _trial(model: Any, ids: Tensor) -> str | None:
 
     def loss_function(logits: Tensor, labels: Tensor, vocab_size: int | None = None, **options: Any) -> Tensor:
         loss_inputs.append((logits, labels, options))
-        return torch.zeros((), device=ids.device)
+        return torch.zeros((), device=device)
 
-    with ExitStack() as call:
-        replace_head(call, model.get_output_embeddings(), head)
-        call.enter_context(Override(model, "_loss_function", loss_function))
-        model(input_ids=ids, labels=labels, num_items_in_batch=_LABEL_COUNT, return_dict=True)
+    with _trial(model, head, device), Override(model, "_loss_function", loss_function):
+        model.train()(input_ids=ids, labels=ids.clone(), num_items_in_batch=_LABEL_COUNT, return_dict=True)
     if head_inputs != [(1, _TOKENS)] or len(loss_inputs) != 1 or loss_inputs[0][0] is not stand_in:
         return "the model does not make one call of its head and hand the result to its loss_function"
     _, given_labels, options = loss_inputs[0]
