@@ -103,6 +103,9 @@ def test_packed_zigzag_pads_each_document_and_does_not_scale():
         assert communications.split_forward_gather_backward_with_cp(torch.arange(10), 0, -1).tolist() == expected
         whole = utils.gather_forward_split_backward_with_megatron_cp(shard, None)
     assert torch.equal(whole, x) and torch.equal(torch.autograd.grad(whole.sum(), shard)[0], (shard >= 0).float())
+    with mock.patch.dict(sys.modules, host), configured(cp_group=dist.group.WORLD):  # Ulysses gathers the gradient.
+        half = communications.split_forward_gather_backward_with_cp(x, 0)
+    assert torch.autograd.grad(half.sum(), x)[0].tolist() == [0.5] * 8
 
     raw, padded = utils.build_padded_lens_from_cu_seqlens(ends, 2)
     assert (raw.tolist(), padded.tolist(), utils.get_packed_seq_len(ends, 2)) == ([5, 3], [8, 4], 12)

@@ -65,19 +65,19 @@ def reorder_output(attn_output: Tensor, cp_rank: int, cp_size: int, cp_group: An
     return zigzag_restore(attn_output, world_size=cp_size, dim=dim)
 
 
-def _zigzag(name: str, x: Tensor, group: dist.ProcessGroup, dim: int, is_shard: bool) -> SequenceSharding:
+def _zigzag(x: Tensor, process_group: Any, dim: int, *, is_shard: bool) -> SequenceSharding:
+    group = resolve_group(process_group)
     check_tensor("input_", x)
     length, ranks = x.shape[wrap_dim(dim, x.dim())], group.size()
-    if ranks > 1 and length % (multiple := 2 if is_shard else 2 * ranks):
+    name, multiple = ("gather", 2) if is_shard else ("split", 2 * ranks)
+    if ranks > 1 and length % multiple:
         raise ValueError(f"the zigzag {name} needs a multiple of {multiple} along dim {dim}, got the length {length}")
     return SequenceSharding(length * ranks if is_shard else length, group, order="zigzag")
 
 
 def split_forward_gather_backward_with_megatron_cp(input_: Tensor, process_group: Any, dim: int = 0) -> Tensor:
     """Of 2·ranks blocks, this rank's and its mirror image. The gradient is gathered and divided by the ranks."""
-    return _zigzag("split", input_, resolve_group(process_group), dim, False).split(
-        input_, dim=dim, gather_gradient=True
-    )
+    return _zigzag(input_, process_group, dim, is_shard=False).split(input_, dim=dim, gather_gradient=True)
 
 
 def gather_forward_split_backward_with_megatron_cp(
@@ -89,4 +89,4 @@ def gather_forward_split_backward_with_megatron_cp(
     """
     if (ends := hosts_sequence_ends() if actual_seq_len is None else actual_seq_len) is not None:
         return packed_sharding(ends, process_group, pad_multiple).gather(input_, dim=dim, gradient_scale=1)
-    return _zigzag("gather", input_, resolve_group(process_group), dim, True).gather(input_, dim=dim)
+    return _zigzag(input_, process_group, dim, is_shard=True).gather(input_, dim=dim)

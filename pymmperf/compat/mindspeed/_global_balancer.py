@@ -1,6 +1,7 @@
 """The balancer that moves whole samples over the global batch."""
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -62,19 +63,15 @@ class GBSImageDataBalance(ImageDataBalance):
         config, self.image_encoder_dp = load_config(Path(model_config_path), is_size_name), _host.group("dp").size()
         if _host.argument("hetero_parallel"):
             sizes = read_layouts(config).get("image_encoder", {})
-            self.image_encoder_dp = dist.get_world_size() // int(
-                np.prod([sizes.get(dim, 1) for dim in ("tp", "cp", "pp")])
-            )
+            self.image_encoder_dp = dist.get_world_size() // math.prod(sizes.get(dim, 1) for dim in ("tp", "cp", "pp"))
         if self.image_encoder_dp == 1:
             warnings.warn("the image encoder has one data-parallel replica, so balancing gains nothing", stacklevel=2)
         collator = _find_collator(train_data_iterator)
-        padding = {
-            "input_ids": _host.option(collator, "tokenizer.pad_token_id") if pad_token_id is None else pad_token_id,
-            "attention_mask": 0,
-            "labels": _host.option(collator, "label_pad_token_id")
-            if label_pad_token_id is None
-            else label_pad_token_id,
-        }
+        if pad_token_id is None:
+            pad_token_id = _host.option(collator, "tokenizer.pad_token_id")
+        if label_pad_token_id is None:
+            label_pad_token_id = _host.option(collator, "label_pad_token_id")
+        padding = {"input_ids": pad_token_id, "attention_mask": 0, "labels": label_pad_token_id}
         self.txt_padding_dict = {name: value for name, value in padding.items() if value is not None}
         self._token_ids = {"image": image_token_id, "video": video_token_id}
         self._configs_token_id = _host.option(config, "img_context_token_id")
@@ -93,7 +90,7 @@ class GBSImageDataBalance(ImageDataBalance):
         size = as_int("micro_batch_size", micro_batch_size or _host.argument("micro_batch_size"), minimum=1)
         options = {"image_encoder_dp": self.image_encoder_dp, "max_batch_capacity": max_batch_capacity or size}
         group = _host.group("dp")
-        pool = Pool(partial(self._read_batch, size), self._options(size, False), SizeExchange(group))
+        pool = Pool(partial(self._read_batch, size), self._options(size), SizeExchange(group))
         if (step := pool.next_step()) is None:
             raise StopIteration
         owners, held = step.loaded.ranks, np.bincount(step.loaded.ranks, minlength=group.size())
@@ -126,7 +123,7 @@ class GBSImageDataBalance(ImageDataBalance):
         data_type: str = "image",
     ) -> dict[str, list[Any]]:
         """From each field's tensors by source rank, in the order of arrival, to its tensors by micro-batch."""
-        options = self._options(micro_batch_size, False)
+        options = self._options(micro_batch_size)
         by_source = zip(*balanced_data_batch.values(), strict=True)
         batches = [Batch(dict(zip(balanced_data_batch, parts, strict=True)), options) for parts in by_source]
         schema = Schema(options)
@@ -170,7 +167,7 @@ class GBSImageDataBalance(ImageDataBalance):
             options = dataclasses.replace(options, token_ids={**options.token_ids, "image": guess})
         return Batch(batch, options)
 
-    def _options(self, micro_batch_size: int, is_video: bool) -> Options:
+    def _options(self, micro_batch_size: int, is_video: bool = False) -> Options:
         """`is_video`: the batch's videos have taken the image keys."""
         media, token_ids = dict(STANDARD_MEDIA), dict(self._token_ids)
         if is_video:

@@ -52,6 +52,7 @@ def _loss_function(
     mode = _loss_mode(model, count is not None)
     bounds = document_bounds(documents, labels.shape[-1], labels.shape[:-1].numel())
     fixed: dict[str, Any] = {"mode": mode, "dp_group": dp_group, "cu_seqlens": documents, "ignore_index": ignore_index}
+    fixed["gradient_scale"] = 1  # Megatron's schedule multiplies by the number of context-parallel ranks.
     if mode == "token_sum" and count is not None:
         count = torch.as_tensor(count, dtype=torch.float32).to(host_data_device(dp_group))
         fixed["denominator"] = all_gather_equal(count, dp_group).mean()
@@ -60,12 +61,10 @@ def _loss_function(
 
     def share(x: Tensor, weight: Tensor | None = None, **options: Any) -> Tensor:
         if sharding is not None and x.shape[:-1] == labels.shape and labels.shape[-1] not in sharding.sizes:
-            x = sharding.split(
-                x[..., : sharding.length, :], dim=-2
-            )  # A stock model runs the whole sequence on every rank.
-        return causal_lm_loss(x, weight, kept, sharding=sharding, reshard=False, gradient_scale=1, **fixed, **options)[
-            0
-        ]
+            # A stock model runs the whole sequence on every rank.
+            x = sharding.split(x[..., : sharding.length, :], dim=-2)
+        loss, _ = causal_lm_loss(x, weight, kept, sharding=sharding, reshard=False, **fixed, **options)
+        return loss
 
     return share, shift_labels(labels, bounds, ignore_index) != ignore_index
 

@@ -147,12 +147,16 @@ def _division(*sizes: int) -> Division:
     return Division.contiguous(np.array(sizes, dtype=np.int64))
 
 
+def _algorithm() -> str:
+    return _host.argument("context_parallel_algo", "ulysses_cp_algo")
+
+
 def cp_sharding(length: int, cu_seqlens: Integers | None = None) -> SequenceSharding:
     """Over the live context-parallel group, in the order that `args.context_parallel_algo` names.
 
     Ring shards are cut by document: those of `cu_seqlens`, or else those that MindSpeed holds for this batch.
     """
-    group, algorithm = _host.group("cp"), _host.argument("context_parallel_algo", "ulysses_cp_algo")
+    group, algorithm = _host.group("cp"), _algorithm()
     if group.size() > 1:
         check_choice("context_parallel_algo", algorithm, list(_ORDERS))
     if group.size() == 1 or _ORDERS[algorithm] == "contiguous":
@@ -167,6 +171,6 @@ def cp_sharding(length: int, cu_seqlens: Integers | None = None) -> SequenceShar
 
 def split_forward_gather_backward_with_cp(input_: Tensor, dim: int, pad_val: float = 0) -> Tensor:
     """This rank's shard for Ulysses, ring or hybrid attention. Ring shards are padded with `pad_val` if need be."""
-    is_packed = hosts_sequence_ends() is not None and _host.argument("context_parallel_algo") != "ulysses_cp_algo"
+    is_packed = hosts_sequence_ends() is not None and _algorithm() != "ulysses_cp_algo"
     sharding = cp_sharding(_length(input_, dim))
     return sharding.split(input_.narrow(dim, 0, sharding.length), dim=dim, fill=pad_val, gather_gradient=not is_packed)
