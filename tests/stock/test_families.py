@@ -58,6 +58,15 @@ def test_a_text_model_compiles_to_one_graph():
     assert "forward" not in vars(model.lm_head) and "_loss_function" not in vars(model)
 
 
+@pytest.mark.skipif(IS_2_7, reason="its compiler cannot trace an ExitStack")
+def test_the_warning_of_a_bypassed_mode_does_not_break_the_graph():
+    model = tiny("llama")
+    model.forward = lambda input_ids: input_ids + 1  # Only the patch is traced.
+    patch_model(model, loss_mode="token_mean")
+    with pytest.warns(RuntimeWarning, match="does not apply loss_mode"):
+        torch.compile(model, backend="eager", fullgraph=True)(torch.ones(1))
+
+
 def check_mixed_batches(wrap, names, steps):
     for name in names:
         print(name, flush=True)

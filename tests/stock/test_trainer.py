@@ -195,6 +195,16 @@ def test_a_denominator_that_would_have_no_effect_is_refused():
         assert model(**batch, loss_denominator=3).loss == model(**batch).loss
 
 
+@pytest.mark.filterwarnings("error:pymmperf")
+def test_a_later_trainer_that_makes_the_loss_itself_runs_with_a_warning():
+    model, batch = tiny("llama"), make_batch("llama", 0)
+    patch_model(model, loss_mode="sample_mean")
+    model.generate(batch["input_ids"], max_new_tokens=1)
+    with job() as folder, pytest.warns(RuntimeWarning, match="does not apply loss_mode='sample_mean'"):
+        make_trainer(model, [batch], folder, label_smoothing_factor=0.1).train()
+    assert model.eval()(batch["input_ids"]).logits.requires_grad
+
+
 def test_the_trainer_is_restored_and_not_copied():
     model = tiny("llama")
     with job() as folder:

@@ -9,14 +9,9 @@ from torch import nn
 from pymmperf.comm.groups import GroupLike, resolve_group, warn_if_too_early
 from pymmperf.integrations.transformers.census import Census
 from pymmperf.integrations.transformers.family import ModelFamily, resolve
-from pymmperf.integrations.transformers.handle import (
-    Features,
-    PatchHandle,
-    fusion_obstacle,
-    remove_patch,
-    runs_forward_of,
-)
-from pymmperf.integrations.transformers.loss import LossOptions, has_stock_loss
+from pymmperf.integrations.transformers.forward import runs_forward_of
+from pymmperf.integrations.transformers.handle import Features, PatchHandle, remove_patch
+from pymmperf.integrations.transformers.loss import LossOptions, fusion_obstacle, has_stock_loss
 from pymmperf.integrations.transformers.probe import logits_obstacle
 from pymmperf.integrations.transformers.ranks import Ranks
 from pymmperf.integrations.transformers.registry import find_model

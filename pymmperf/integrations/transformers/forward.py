@@ -45,3 +45,11 @@ class Forward:
         if vars(self._model).get("forward") is self:
             for override in self._overrides:
                 override.undo()
+
+
+def runs_forward_of(model: Any, stock_class: Any) -> bool:
+    # accelerate wraps forward for mixed precision, and keeps the original under this name.
+    unwrapped = vars(model).get("_original_forward", model.forward)
+    while isinstance(unwrapped, Forward):
+        unwrapped = unwrapped.__wrapped__  # An earlier patch, which such a wrapper has kept in place.
+    return getattr(unwrapped, "__func__", None) is stock_class.forward

@@ -18,15 +18,16 @@ from pymmperf.integrations.transformers.attention import route_attention
 from pymmperf.integrations.transformers.census import Census
 from pymmperf.integrations.transformers.context_parallel import SAME_BATCH_HINT, CutDecoder, claim_batch, layout_fields
 from pymmperf.integrations.transformers.family import ModelFamily, resolve
-from pymmperf.integrations.transformers.forward import Forward
-from pymmperf.integrations.transformers.head import head_obstacle, warn_unfused
+from pymmperf.integrations.transformers.forward import Forward, runs_forward_of
+from pymmperf.integrations.transformers.head import warn_unfused
 from pymmperf.integrations.transformers.loss import (
     DENOMINATOR,
     CallLoss,
     LossOptions,
     check_normalisation,
     check_not_dropped,
-    has_stock_loss,
+    fusion_obstacle,
+    warn_bypassed,
     without_logits,
 )
 from pymmperf.integrations.transformers.ranks import Ranks
@@ -54,22 +55,6 @@ def remove_patch(model: Any) -> None:
         vars(model)[_HANDLE].remove()
 
 
-def fusion_obstacle(model: Any, has_stock_forward: bool) -> str | None:
-    """Why something other than the stock loss may need the logits; None if nothing does."""
-    if not has_stock_forward:
-        return "the model has a forward of its own, which may read the logits"
-    reason = head_obstacle(model.get_output_embeddings(), may_be_sharded=True)
-    return reason or (None if has_stock_loss(model) else "the model has a custom loss_function")
-
-
-def runs_forward_of(model: Any, stock_class: Any) -> bool:
-    # accelerate wraps forward for mixed precision, and keeps the original under this name.
-    unwrapped = vars(model).get("_original_forward", model.forward)
-    while isinstance(unwrapped, Forward):
-        unwrapped = unwrapped.__wrapped__  # An earlier patch, which such a wrapper has kept in place.
-    return getattr(unwrapped, "__func__", None) is stock_class.forward
-
-
 class PatchHandle:
     """What `patch_model` returns. Printing it says what was applied, and why the rest was not."""
 
@@ -89,6 +74,8 @@ class PatchHandle:
         self._overrides += [Forward(model, self._forward, self._stock_forward), Override(model, _HANDLE, self)]
         self._trainer_patch: TrainerPatch | None = None
         if mode is not None:
+            # torch.compile then warns while it traces, where a plain warning would break the graph.
+            self._warn_bypassed = torch.compiler.assume_constant_result(warn_bypassed)
             # A Trainer that is made later reads this, and then passes the step's count of labels or withholds it.
             self._overrides.append(Override(model, "accepts_loss_kwargs", mode == "token_mean"))
             if trainer is not None:
@@ -143,8 +130,10 @@ class PatchHandle:
         def check_loss() -> None:
             if trains_on_labels:
                 check_normalisation(model, inputs, features.loss.mode, denominator)
-            else:
-                check_not_dropped(model, denominator)
+                return
+            check_not_dropped(model, denominator)
+            if features.loss.mode is not None and model.training and torch.is_grad_enabled():
+                self._warn_bypassed(features.loss.mode)
 
         with ExitStack() as call:
             if ranks is None or (features.census is None and ranks.sequence is None):

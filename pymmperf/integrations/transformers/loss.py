@@ -1,5 +1,6 @@
 """The loss of one training call: computed in the place of the head if possible, and in the chosen mode."""
 
+import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from pymmperf._overrides import Override
 from pymmperf.comm.groups import GroupLike
-from pymmperf.integrations.transformers.head import replace_head
+from pymmperf.integrations.transformers.head import head_obstacle, replace_head
 from pymmperf.loss.causal import causal_lm_loss
 from pymmperf.loss.linear import linear_cross_entropy
 from pymmperf.sequence.sharding import SequenceSharding
@@ -22,6 +23,14 @@ def has_stock_loss(model: Any) -> bool:
     from transformers.loss.loss_utils import ForCausalLMLoss
 
     return model.loss_function is ForCausalLMLoss
+
+
+def fusion_obstacle(model: Any, has_stock_forward: bool) -> str | None:
+    """Why something other than the stock loss may need the logits; None if nothing does."""
+    if not has_stock_forward:
+        return "the model has a forward of its own, which may read the logits"
+    reason = head_obstacle(model.get_output_embeddings(), may_be_sharded=True)
+    return reason or (None if has_stock_loss(model) else "the model has a custom loss_function")
 
 
 class LossOptions(NamedTuple):
@@ -73,6 +82,15 @@ def check_not_dropped(model: Any, denominator: Any) -> None:
     raise ValueError(
         f"{DENOMINATOR} has no effect on a call without labels; "
         "a Trainer whose compute_loss makes the loss from the logits cannot use a loss_mode"
+    )
+
+
+def warn_bypassed(mode: str) -> None:
+    warnings.warn(
+        f"pymmperf does not apply loss_mode={mode!r} to a training call without labels. "
+        "A Trainer with label smoothing or a compute_loss_func withholds them, and makes the loss itself.",
+        RuntimeWarning,
+        stacklevel=2,
     )
 
 

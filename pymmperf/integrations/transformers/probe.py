@@ -28,7 +28,7 @@ def _trial(model: Any, head_forward: Callable[[Tensor], Tensor], device: torch.d
         try:
             yield
         finally:
-            torch.clear_autocast_cache()  # Weights that were cast in here would get no gradient in the next call.
+            torch.clear_autocast_cache()  # Older torch would reuse these casts, which have no gradient.
             for module, was_training in modes:
                 module.training = was_training
             for buffer, before in buffers:
