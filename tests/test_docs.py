@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import pymmperf
+from pymmperf.layouts.config import read_layouts
 from tests import tiny_qwen
 from tests.helpers import ROOT
 from tests.ranks import on_ranks
@@ -26,7 +27,15 @@ def examples(page, need_ranks=False, language="python"):
 def test_in_one_process(backend, page, monkeypatch, tmp_path):
     monkeypatch.setattr("pymmperf.integrations.transformers.registry._registered", {})  # A page registers a family.
     monkeypatch.chdir(tmp_path)
-    exec(examples(page), {})
+    exec(examples(page), names := {})
+    if page == "migration.md":
+        assert names["switch"].is_active
+        names["switch"].remove()
+
+
+def test_the_layouts_config(tmp_path):
+    (path := tmp_path / "model.yaml").write_text(examples("layouts.md", language="yaml"))
+    assert read_layouts(path)["text_decoder"] == {"tp": 4, "pp": 2}
 
 
 @on_ranks(4)
