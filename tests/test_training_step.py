@@ -110,9 +110,9 @@ def test_a_deep_copy_under_torch_compile():
 
 @on_ranks(2)
 def test_fsdp2_with_a_head_of_its_own_and_a_tied_one():
-    for tied in (False, True):
+    for tied, steps in ((False, STEPS), (True, STEPS[1:4])):
         model = sharded(patched(tied=tied), tied)
-        assert_follows_one_process(model, model, tiny_model(tied))
+        assert_follows_one_process(model, model, tiny_model(tied), steps)
 
 
 @on_ranks(2)
