@@ -170,6 +170,7 @@ TABLE = table_of([[4, 3, 2], [1, 5, 6]])
         (lambda: plan_balance([1], [0], 2, tolerance=-1), ValueError, "tolerance .* -1"),
         (lambda: plan_balance([1], [0], 2, tolerance=float("nan")), ValueError, "tolerance .* nan"),
         (lambda: plan_balance([1] * 3, [0] * 3, 2, items_per_rank=2), ValueError, "4 places .* 3 items"),
+        (lambda: plan_balance([1], [0], 2, items_per_rank=[1, [0]]), TypeError, "items_per_rank must be a sequence"),
         (lambda: greedy_global_table(TABLE, 4), ValueError, "6 rows .* num_replicas=4"),
         (lambda: greedy_global_table(TABLE, 2, max_batch_capacity=4), ValueError, "buckets of 4 rows"),
         (lambda: greedy_global_table(TABLE, 2, image_encoder_dp=4, max_batch_capacity=1), ValueError, "of 0 rows"),

@@ -8,6 +8,9 @@
 
 namespace pymmperf {
 
+// tests/test_limits.py keeps these equal to the limits in pymmperf/ops/checks.py.
+constexpr int64_t kMostRanks = 1 << 20, kMostItems = 1 << 26;
+
 // A borrowed, contiguous array of integers.
 struct Ints {
   const int64_t* data;

@@ -10,8 +10,6 @@ namespace pymmperf {
 
 using IntVector = std::vector<int64_t>;
 
-constexpr int64_t kMostRanks = 1 << 20, kMostBuckets = 1 << 26;
-
 inline Ints view(const IntVector& values) { return {values.data(), static_cast<int64_t>(values.size())}; }
 
 // Indices of non-negative values, largest first; the lower index wins a tie.

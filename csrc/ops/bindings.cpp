@@ -18,9 +18,7 @@ void bind_small_loss(py::module_& m);
 
 namespace {
 
-constexpr int64_t kMostItems = 1 << 26;
-
-// Integers from a list, a tuple or a contiguous int64 CPU vector. Anything else leaves it false.
+// Up to kMostItems integers from a list, a tuple or a contiguous int64 CPU vector; otherwise it is false.
 class IntsArgument {
  public:
   explicit IntsArgument(py::handle object) {

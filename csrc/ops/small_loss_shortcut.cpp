@@ -1,6 +1,5 @@
-// A way from Python to a small scalar loss that has no Python in it. The argument checks and a Python
-// autograd function would together cost half as much as a whole plain step. It serves the usual arguments,
-// and returns None for all others, valid or not.
+// Which losses are small, and a way to a small scalar loss that runs no Python. The argument checks and a
+// Python autograd function would together cost half as much as a whole plain step.
 #include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <pybind11/stl.h>
@@ -15,6 +14,14 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 using MaybeTensor = std::optional<at::Tensor>;
 using LossAndGradients = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
+
+// Counts the values in the operands and the logits. With no `weight`, `hidden` is the logits.
+bool is_small_loss(const at::Tensor& hidden, const MaybeTensor& weight, const at::Tensor& labels,
+                   int64_t most_values) {
+  const double columns = weight ? weight->size(0) : hidden.size(-1);  // As doubles, nothing overflows.
+  const double head = columns + (weight ? weight->numel() : 0);
+  return columns > 0 && head + hidden.numel() + labels.numel() * (columns + 1) <= most_values;
+}
 
 // Without it, a penalty on the gradient would silently become a constant.
 struct FirstDerivativeOnly : torch::autograd::Function<FirstDerivativeOnly> {
@@ -59,16 +66,17 @@ const at::Tensor* ordinary(py::handle object, std::optional<at::ScalarType> dtyp
   if (!THPVariable_CheckExact(object.ptr())) return nullptr;
   const at::Tensor& x = THPVariable_Unpack(object.ptr());
   const bool is_dense = x.is_cpu() && x.layout() == at::kStrided && x.has_storage() && !x.is_nested();
-  return is_dense && x.scalar_type() == dtype.value_or(x.scalar_type()) && !x._fw_grad(0).defined() ? &x
-                                                                                                    : nullptr;
+  const bool has_dtype = !dtype || x.scalar_type() == *dtype;
+  return is_dense && has_dtype && !x._fw_grad(0).defined() ? &x : nullptr;
 }
 
 // A Python float in [0, most], or -1.
-double option(py::handle object, double most) {
+double bounded_float(py::handle object, double most) {
   const double value = PyFloat_CheckExact(object.ptr()) ? PyFloat_AS_DOUBLE(object.ptr()) : -1;
   return value >= 0 && value <= most ? value : -1;
 }
 
+// Serves the usual arguments, and returns None for all others, valid or not.
 MaybeTensor small_loss_shortcut(py::handle given_hidden, py::handle given_weight, py::handle given_bias,
                                 py::handle given_labels, bool is_mean, py::handle given_ignore_index,
                                 py::handle given_smoothing, py::handle given_z_loss, int64_t most_values) {
@@ -80,21 +88,20 @@ MaybeTensor small_loss_shortcut(py::handle given_hidden, py::handle given_weight
   const at::ScalarType dtype = hidden->scalar_type();
   if (dtype != at::kFloat && dtype != at::kDouble && dtype != at::kBFloat16) return {};
   const at::Tensor *weight = ordinary(given_weight, dtype), *labels = ordinary(given_labels, at::kLong);
-  if (!weight || !labels || weight->dim() != 2 || weight->size(0) == 0 ||
-      weight->size(1) != hidden->size(-1) ||
+  if (!weight || !labels || weight->dim() != 2 || weight->size(1) != hidden->size(-1) ||
       !labels->sizes().equals(hidden->sizes().slice(0, hidden->dim() - 1))) {
     return {};
   }
+  const MaybeTensor head(*weight);
+  if (!is_small_loss(*hidden, head, *labels, most_values)) return {};
   const at::Tensor* found_bias = ordinary(given_bias, dtype);
   if (found_bias ? !found_bias->sizes().equals({weight->size(0)}) : !given_bias.is_none()) return {};
   int overflow = 1;
   const int64_t ignore_index = PyLong_CheckExact(given_ignore_index.ptr())
                                    ? PyLong_AsLongLongAndOverflow(given_ignore_index.ptr(), &overflow)
                                    : 0;
-  const double smoothing = option(given_smoothing, 1), z_loss = option(given_z_loss, 1e30);
-  const double values =
-      double(hidden->numel()) + (labels->numel() + 1.0) * (weight->size(0) + 1.0) + weight->numel();
-  if (overflow || smoothing < 0 || z_loss < 0 || values > most_values) return {};
+  const double smoothing = bounded_float(given_smoothing, 1), z_loss = bounded_float(given_z_loss, 1e30);
+  if (overflow || smoothing < 0 || z_loss < 0) return {};
 
   // Through the dispatcher, so that the profiler sees it.
   static const auto kernel =
@@ -111,7 +118,7 @@ MaybeTensor small_loss_shortcut(py::handle given_hidden, py::handle given_weight
   const std::array<bool, 3> wanted{is_wanted(hidden), is_wanted(weight), is_wanted(found_bias)};
   const std::function<LossAndGradients()> compute = [&] {
     const at::AutoDispatchBelowADInplaceOrView without_autograd;
-    return kernel.call(*hidden, *weight, bias, *labels, std::nullopt, std::nullopt, wanted,
+    return kernel.call(*hidden, head, bias, *labels, std::nullopt, std::nullopt, wanted,
                        is_mean ? "mean" : "sum", ignore_index, smoothing, z_loss, 0, dtype);
   };
   try {
@@ -124,6 +131,9 @@ MaybeTensor small_loss_shortcut(py::handle given_hidden, py::handle given_weight
 
 }  // namespace
 
-void bind_small_loss(py::module_& m) { m.def("small_loss_shortcut", &small_loss_shortcut); }
+void bind_small_loss(py::module_& m) {
+  m.def("is_small_loss", &is_small_loss);
+  m.def("small_loss_shortcut", &small_loss_shortcut);
+}
 
 }  // namespace pymmperf

@@ -16,8 +16,7 @@ IntArray: TypeAlias = npt.NDArray[np.int64]
 Integers: TypeAlias = Sequence[int] | npt.NDArray[np.integer] | Tensor
 
 INT64_MAX = 2**63 - 1
-MAX_RANKS = 1 << 20
-MAX_ITEMS = 1 << 26  # csrc/ops/bindings.cpp has the same.
+MAX_RANKS, MAX_ITEMS = 1 << 20, 1 << 26  # As in csrc/core/checks.h.
 MAX_TOKENS = 1 << 32
 MAX_ELEMENTS = 1 << 40
 

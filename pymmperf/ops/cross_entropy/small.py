@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pymmperf.backend.flag import native_module, requested_backend
 from pymmperf.ops.checks import is_traced
-from pymmperf.ops.cross_entropy.chunks import Settings, logit_columns
+from pymmperf.ops.cross_entropy.chunks import Settings
 
 # Beyond this many values in the operands and the logits, the loop's fixed cost is a small share of the time.
 MOST_VALUES = 1 << 21
@@ -16,10 +16,9 @@ _BYTES_PER_VALUE = 48
 
 
 def is_small(hidden: Tensor, weight: Tensor | None, labels: Tensor, settings: Settings) -> bool:
-    columns = logit_columns(hidden, weight)
-    values = hidden.numel() + labels.numel() * (columns + 1) + (0 if weight is None else weight.numel()) + columns
-    fits = values <= MOST_VALUES and values * _BYTES_PER_VALUE <= settings.workspace_bytes
-    return fits and columns > 0 and hidden.is_cpu and native_module(settings.backend) is not None
+    if not hidden.is_cpu or (native := native_module(settings.backend)) is None:
+        return False
+    return native.is_small_loss(hidden, weight, labels, min(MOST_VALUES, settings.workspace_bytes // _BYTES_PER_VALUE))
 
 
 def small_loss(*inputs: Any) -> tuple[Tensor, ...]:

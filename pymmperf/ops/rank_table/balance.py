@@ -1,5 +1,6 @@
 """`plan_balance`: even out the ranks' loads while moving little."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -102,10 +103,11 @@ def plan_balance(
 
 
 def _as_counts(items_per_rank: int | Integers, world_size: int, items: int) -> IntArray:
-    if np.ndim(items_per_rank) == 0:
-        counts = np.full(world_size, as_int("items_per_rank", items_per_rank, minimum=0), dtype=np.int64)
-    else:
+    # np.ndim would write a sequence out, before any check.
+    if isinstance(items_per_rank, Sequence) or np.ndim(items_per_rank) > 0:
         counts = as_int_array("items_per_rank", items_per_rank)
+    else:
+        counts = np.full(world_size, as_int("items_per_rank", items_per_rank, minimum=0), dtype=np.int64)
     if len(counts) != world_size:
         raise ValueError(f"items_per_rank has {len(counts)} entries, but world_size is {world_size}")
     if (places := checked_total("items_per_rank", counts)) != items:
