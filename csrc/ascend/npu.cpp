@@ -19,7 +19,7 @@ Number number_of(at::ScalarType dtype) {
   return dtype == at::kFloat ? kFloat32 : dtype == at::kHalf ? kFloat16 : kBFloat16;
 }
 
-bool has_plain_format(const at::Tensor& tensor) {
+static bool has_plain_format(const at::Tensor& tensor) {
   const int64_t format = at_npu::native::get_npu_format(tensor);
   return format == ACL_FORMAT_ND || format == ACL_FORMAT_NCHW || format == ACL_FORMAT_NHWC ||
          format == ACL_FORMAT_NCDHW;

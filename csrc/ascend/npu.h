@@ -14,8 +14,7 @@ Chip chip_of(at::Device device);
 // Raises unless the kernels compute in `dtype`.
 Number number_of(at::ScalarType dtype);
 
-// Whether strides describe the tensor's memory. torch_npu may keep a tensor in a blocked format, such as NZ.
-bool has_plain_format(const at::Tensor& tensor);
+// So that strides describe its memory. torch_npu may keep a tensor in a blocked format, such as NZ.
 at::Tensor in_plain_format(const at::Tensor& tensor);
 
 // Of a tensor in a plain format; null for an undefined one.

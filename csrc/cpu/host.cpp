@@ -53,8 +53,8 @@ at::Tensor empty_in_huge_pages(at::IntArrayRef shape, at::ScalarType dtype) {
     const auto start = reinterpret_cast<uintptr_t>(tensor.data_ptr());
     const uintptr_t first = (start + kHugePage - 1) & ~(kHugePage - 1);
     const uintptr_t last = (start + tensor.nbytes()) & ~(kHugePage - 1);
-    madvise(reinterpret_cast<void*>(first), last - first,
-            MADV_HUGEPAGE);  // Only advice: failure is harmless.
+    // Only advice: failure is harmless.
+    madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
   }
 #endif
   return tensor;

@@ -32,7 +32,7 @@ at::Tensor converted(const at::Tensor& tensor, at::ScalarType dtype) {
   return tensor.scalar_type() == dtype ? tensor : tensor.to(dtype);
 }
 
-at::Tensor plain(const at::Tensor& tensor, at::ScalarType dtype) {
+at::Tensor contiguous_as(const at::Tensor& tensor, at::ScalarType dtype) {
   return converted(tensor, dtype).contiguous();
 }
 
@@ -46,9 +46,9 @@ at::Tensor zeros(at::IntArrayRef shape, at::ScalarType dtype) {
 template <class Scalar>
 std::vector<CountedToken> counted_tokens(const at::Tensor& given_labels, const OptionalTensor& given_weights,
                                          int64_t ignore_index, int64_t vocabulary, bool is_mean) {
-  const at::Tensor labels = plain(given_labels, at::kLong);
+  const at::Tensor labels = contiguous_as(given_labels, at::kLong);
   const at::Tensor weights =
-      given_weights ? plain(*given_weights, c10::CppTypeToScalarType<Scalar>()) : at::Tensor();
+      given_weights ? contiguous_as(*given_weights, c10::CppTypeToScalarType<Scalar>()) : at::Tensor();
   const int64_t* label = labels.const_data_ptr<int64_t>();
   const Scalar* weight = given_weights ? weights.const_data_ptr<Scalar>() : nullptr;
   std::vector<CountedToken> tokens;
@@ -68,8 +68,8 @@ std::vector<CountedToken> counted_tokens(const at::Tensor& given_labels, const O
 
 // Sets the token's loss. With an `upstream` gradient, also overwrites the logits by theirs.
 template <class Scalar>
-void do_row(Scalar* logits, int64_t count, const LossOptions& options, std::optional<double> upstream,
-            CountedToken& token) {
+void loss_of_row(Scalar* logits, int64_t count, const LossOptions& options, std::optional<double> upstream,
+                 CountedToken& token) {
   const RowLoops& loops = row_loops(c10::CppTypeToScalarType<Scalar>());
   Scalar statistics[4];
   loops.statistics(logits, count, token.label, options.softcap, statistics);
@@ -96,7 +96,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> small_loss_in(
     const LossOptions& options) {
   constexpr at::ScalarType dtype = c10::CppTypeToScalarType<Scalar>();
   const auto as_operand = [&](const at::Tensor& tensor) {
-    return plain(converted(tensor, operand_dtype), dtype);
+    return contiguous_as(converted(tensor, operand_dtype), dtype);
   };
   const int64_t width = hidden.size(-1), vocabulary = weight ? weight->size(0) : width;
   std::vector<CountedToken> tokens =
@@ -114,7 +114,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> small_loss_in(
                                     : at::mm(states, matrix.t());
   TORCH_INTERNAL_ASSERT(logits.is_contiguous());
 
-  const at::Tensor upstreams = upstream ? plain(*upstream, dtype) : at::Tensor();
+  const at::Tensor upstreams = upstream ? contiguous_as(*upstream, dtype) : at::Tensor();
   at::parallel_for(0, rows, 1 + kLogitsPerThread / vocabulary, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       std::optional<double> factor;
@@ -122,7 +122,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> small_loss_in(
         factor =
             upstream ? upstreams.const_data_ptr<Scalar>()[options.is_per_token ? tokens[row].index : 0] : 1;
       }
-      do_row(logits.data_ptr<Scalar>() + row * vocabulary, vocabulary, options, factor, tokens[row]);
+      loss_of_row(logits.data_ptr<Scalar>() + row * vocabulary, vocabulary, options, factor, tokens[row]);
     }
   });
   const at::Tensor loss = zeros(options.is_per_token ? labels.sizes() : at::IntArrayRef(), dtype);
@@ -165,10 +165,9 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> small_loss(
                     "a gradient of an absent operand is wanted");
   const at::AutoDispatchBelowADInplaceOrView without_autograd;
   const c10::impl::ExcludeDispatchKeyGuard without_autocast(c10::autocast_dispatch_keyset);
-  return (operand_dtype == at::kDouble ? small_loss_in<double>
-                                       : small_loss_in<float>)(hidden, weight, bias, labels, token_weights,
-                                                               upstream, wanted, ignore_index, operand_dtype,
-                                                               options);
+  const auto compute = operand_dtype == at::kDouble ? small_loss_in<double> : small_loss_in<float>;
+  return compute(hidden, weight, bias, labels, token_weights, upstream, wanted, ignore_index, operand_dtype,
+                 options);
 }
 
 }  // namespace
@@ -176,9 +175,8 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> small_loss(
 TORCH_LIBRARY_FRAGMENT(pymmperf_native, m) {
   m.def(
       "small_loss(Tensor hidden, Tensor? weight, Tensor? bias, Tensor labels, Tensor? token_weights, "
-      "Tensor? upstream, bool[3] wanted, str reduction, int ignore_index, float label_smoothing, float "
-      "z_loss, "
-      "float softcap, ScalarType operand_dtype) -> (Tensor, Tensor, Tensor, Tensor)");
+      "Tensor? upstream, bool[3] wanted, str reduction, int ignore_index, float label_smoothing, "
+      "float z_loss, float softcap, ScalarType operand_dtype) -> (Tensor, Tensor, Tensor, Tensor)");
   m.impl("small_loss", torch::dispatch(c10::DispatchKey::CPU, &small_loss));
 }
 
