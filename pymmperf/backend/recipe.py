@@ -60,6 +60,7 @@ def write_stamp(path: Path, required: dict[str, str], libraries: list[Path]) -> 
 def extension(root: Path) -> Any:
     from torch.utils.cpp_extension import CppExtension
 
+    # cmake/ builds core/ascend_* into the Ascend library.
     sources = [str(path) for path in _files(root, "*.cpp") if not path.name.startswith("ascend_")]
     return CppExtension(MODULE, sources, extra_compile_args=list(_COMPILE_FLAGS), extra_link_args=list(_OPENMP))
 

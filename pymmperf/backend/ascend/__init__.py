@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from functools import cache
 
 import torch
 
@@ -10,10 +11,13 @@ from pymmperf.backend.ascend import build, toolkit
 from pymmperf.backend.kernels import Kernels
 from pymmperf.backend.library import NativeUnavailableError
 
+# Once, so that what is loaded is what the fingerprint vouched for.
+_target = cache(build.target)
+
 
 def fingerprint(device: torch.device) -> dict[str, str]:
     soc = toolkit.soc_of_cards()
-    facts = {"SoC": soc.name, "generation": soc.generation, **build.target(soc).required_stamp()}
+    facts = {"SoC": soc.name, "generation": soc.generation, **_target(soc).required_stamp()}
     if simulator := os.environ.get("PYMMPERF_SIMULATED_NPU"):
         facts["simulated"] = simulator
     return facts
@@ -22,7 +26,7 @@ def fingerprint(device: torch.device) -> dict[str, str]:
 def load(device: torch.device) -> Kernels:
     soc = toolkit.soc_of_cards()
     host = loader.load()  # It defines the operators.
-    path = library.find_or_build(build.target(soc))
+    path = library.find_or_build(_target(soc))
     try:
         torch.ops.load_library(str(path))
     except OSError as error:

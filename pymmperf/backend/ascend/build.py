@@ -20,8 +20,7 @@ _STAMP_NAME = "_ascend.json"
 def target(soc: toolkit.Soc) -> library.Target:
     """Raises if CANN or torch_npu is missing. Chips of one architecture share a library."""
     cann = toolkit.find_cann(soc)
-    root = recipe.source_root()
-    folders = [root / "core", root / "ops", root / "ascend", toolkit.cmake_folder()]
+    folders = [recipe.source_root() / "ascend", toolkit.cmake_folder()]  # The host's stamp covers the rest of csrc.
     sources = [path for folder in folders for path in sorted(folder.rglob("*")) if path.is_file()]
     stamp = {
         **recipe.required_stamp(),
