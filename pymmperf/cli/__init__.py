@@ -1,9 +1,8 @@
 """The `pymmperf` command."""
 
 import argparse
-import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pymmperf.backend.library import NativeUnavailableError
 from pymmperf.cli import balance, run, selftest
@@ -16,22 +15,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         description="Predict the gain from balancing, switch a script over, or inspect, build and test the native ops.",
     )
     commands = parser.add_subparsers(dest="action", required=True)
-    summary = balance.run.__doc__
-    balance_parser = commands.add_parser("balance", help=summary, description=summary)
-    balance.add_options(balance_parser)
-    balance_parser.set_defaults(run=balance.run)
-    commands.add_parser("info", help=info.__doc__).set_defaults(run=lambda _: info())
-    commands.add_parser("build", help=build.__doc__).set_defaults(run=lambda _: build())
-    selftest_parser = commands.add_parser("selftest", help=selftest.run.__doc__, description=selftest.run.__doc__)
-    selftest.add_options(selftest_parser)
-    selftest_parser.set_defaults(run=selftest.run)
-    run_parser = commands.add_parser("run", help=run.run.__doc__, description=run.run.__doc__)
-    run.add_options(run_parser)
+
+    def add_command(name: str, summary: str | None, action: Callable[..., None]) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(run=action)
+        return command
+
+    balance.add_options(add_command("balance", balance.run.__doc__, balance.run))
+    add_command("info", info.__doc__, lambda _: info())
+    add_command("build", build.__doc__, lambda _: build())
+    selftest.add_options(add_command("selftest", selftest.run.__doc__, selftest.run))
+    run.add_options(run_parser := add_command("run", run.run.__doc__, run.run))
     options = parser.parse_args(argv)
     if options.action == "run":
-        if not options.command or not (options.module or os.path.exists(options.command[0])):
-            run_parser.error(f"there is no script {options.command[0]!r}" if options.command else "name a script")
-        run.run(options)  # Outside the handler below: the script's errors keep their tracebacks.
+        run.check_script(run_parser, options)
+        options.run(options)  # Outside the handler below: the script's errors keep their tracebacks.
         return 0
     try:
         options.run(options)

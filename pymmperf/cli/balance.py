@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from pymmperf.balance.costs import PATCHES_AT_EQUAL_COST, CostModel
+from pymmperf.cli.headers import ROLES
 from pymmperf.cli.patches import PatchGrid
 from pymmperf.cli.plot import check_plot, save_plot
 from pymmperf.cli.prediction import Prediction, default_steps, predict
 from pymmperf.cli.size_lists import SizeList, read_size_list
 from pymmperf.ops.checks import IntArray
 
-_MOST_RANKS, _MOST_ITEMS_A_STEP, _MOST_ITEMS_A_ROW = 16_384, 1 << 22, 1 << 28
+_MOST_RANKS, _MOST_ITEMS_A_STEP, _MOST_ITEMS_IN_ALL_STEPS = 16_384, 1 << 22, 1 << 28
 _HEADINGS = ("Ranks", "Steps", "Before", "After", "Best possible", "Speed-up", "Rows moved")
 
 
@@ -29,7 +30,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--plot", type=Path, metavar="FILE", help="also draw the table, as .png, .svg or .pdf")
 
     add = parser.add_argument_group("columns", "By name or by number from 1, for unusual headers.").add_argument
-    for role in ("width", "height", "length"):
+    for role in ROLES:
         add(f"--{role}-column", type=str.strip, metavar="COLUMN")
 
     add = parser.add_argument_group("work", "The defaults are for Qwen2.5-VL's encoder.").add_argument
@@ -78,12 +79,12 @@ def _check_size(ranks: int, per_rank: int, steps: int | None) -> None:
             f"--ranks {ranks} with --per-rank {per_rank} makes {items:,} items a step; "
             f"the limit is {_MOST_ITEMS_A_STEP:,}"
         )
-    if steps is not None and steps * items > _MOST_ITEMS_A_ROW:
-        raise ValueError(f"--steps must be at most {_MOST_ITEMS_A_ROW // items:,} for steps of {items:,} items")
+    if steps is not None and steps * items > _MOST_ITEMS_IN_ALL_STEPS:
+        raise ValueError(f"--steps must be at most {_MOST_ITEMS_IN_ALL_STEPS // items:,} for steps of {items:,} items")
 
 
 def _column_choices(options: argparse.Namespace) -> dict[str, str]:
-    choices = {role: name for role in ("width", "height", "length") if (name := getattr(options, f"{role}_column"))}
+    choices = {role: name for role in ROLES if (name := getattr(options, f"{role}_column"))}
     if "length" in choices and len(choices) > 1:
         raise ValueError("--length-column cannot be combined with --width-column or --height-column")
     return choices

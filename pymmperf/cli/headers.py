@@ -15,6 +15,7 @@ _WORDS = {
     "height": {"height", "heights", "imageheight", "imgheight", "h"},
     "length": {"length", "lengths", "len", "lens", "seqlen", "seqlens", "tokens", "frames", "patches"},
 }
+ROLES = tuple(_WORDS)
 _COUNTED = {"token", "frame", "patch"}
 _COUNT_WORDS = {"n", "num", "number", "of", "count", "total", "seq", "sequence"}
 _MISSING = re.compile(r"#.*|n/?a|nan|null|none|inf", re.IGNORECASE)
@@ -56,7 +57,7 @@ def find_layout(rows: list[Row], choices: Choices, *, images_only: bool) -> tupl
     above = [row for row in rows[:start] if not is_comment(row[1]) and filled(row[1]) >= min(2, cells_a_row)]
     line, cells = above[-1] if above else rows[start]
     if choices and all(map(str.isdecimal, choices.values())) and ("length" in choices or len(choices) == 2):
-        columns = tuple(int(choices[role]) - 1 for role in _WORDS if role in choices)
+        columns = tuple(int(choices[role]) - 1 for role in ROLES if role in choices)
         if not all(0 <= column < len(rows[start][1]) for column in columns) or len(set(columns)) < len(columns):
             raise ValueError(f"line {rows[start][0]}: choose different columns from 1 to {len(rows[start][1])}")
         return start, Layout(columns, (), max(len(cells), len(rows[start][1])))
@@ -76,7 +77,7 @@ def find_layout(rows: list[Row], choices: Choices, *, images_only: bool) -> tupl
 
 
 def layout_of(header: list[str], choices: Choices, *, images_only: bool) -> Layout:
-    found = {role: _columns(header, role, choices) for role in _WORDS}
+    found = {role: _columns(header, role, choices) for role in ROLES}
     if "length" in choices or not (choices or images_only or found["width"] or found["height"]):
         roles: tuple[str, ...] = ("length",)
     else:
@@ -129,7 +130,7 @@ def _names_sizes(cells: list[str], choices: Choices) -> bool:
         return any(_plain(cell) in names for cell in cells)
     if any(map(is_number, cells)):  # In a row of data, a file name or a caption may contain any word.
         return {"width", "height"} <= set(map(_plain, cells))
-    width, height, length = (_columns(cells, role, {}) for role in _WORDS)
+    width, height, length = (_columns(cells, role, {}) for role in ROLES)
     if filled(cells) == 1:  # Any longer mention of a width is a title.
         return _plain(cells[0]) in _WORDS["width"] | _WORDS["height"] or bool(length and not width + height)
     return bool(width or height or length)

@@ -11,6 +11,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the script and its arguments")
 
 
+def check_script(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    if not options.command:
+        parser.error("name a script")
+    if not options.module and not os.path.exists(options.command[0]):
+        parser.error(f"there is no script {options.command[0]!r}")
+
+
 def run(options: argparse.Namespace) -> None:
     """Run a script unchanged, with MindSpeed-MM's and VILA's hot paths replaced."""
     from pymmperf.compat import mindspeed, vila
