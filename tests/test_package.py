@@ -6,6 +6,7 @@ import shutil
 import zipfile
 
 import pymmperf
+from pymmperf.backend import library
 from tests.helpers import ROOT, copy_of_the_project, run_python
 
 LAYERS = ["cli", "compat", "integrations", "layouts", "balance", "loss", "sequence", "comm", "ops", "backend"]
@@ -49,9 +50,24 @@ def test_the_core_has_no_torch_headers():
     assert sources and not [path for path in sources if re.search("#include <(torch|ATen|c10)/", path.read_text())]
 
 
+# Only preprocesses, which finds every header, and links by copying the library that the same recipe has built.
+# `make test-ascend` and `make test-installs` compile a wheel in full.
+QUICK_COMPILER = """#!/bin/bash
+case " $* " in
+  *" -c "*) exec c++ "$@" -E ;;
+  *" -shared "*) while [[ $1 != -o ]]; do shift; done; exec cp "$BUILT_LIBRARY" "$2" ;;
+esac
+exec c++ "$@"
+"""
+
+
 def test_a_wheel_runs_the_native_ops_outside_the_checkout_without_a_compiler(tmp_path):
     source, site = copy_of_the_project(tmp_path / "source"), tmp_path / "site"
-    run_python("-m", "pip", "wheel", "--no-build-isolation", "--no-deps", "--no-index", "-w", tmp_path, source)
+    compiler = tmp_path / "g++"
+    compiler.write_text(QUICK_COMPILER)
+    compiler.chmod(0o755)
+    options = "--no-build-isolation", "--no-deps", "--no-index", "-w", tmp_path
+    run_python("-m", "pip", "wheel", *options, source, CXX=compiler, BUILT_LIBRARY=library.find_or_build())
     shutil.rmtree(source)
     (wheel,) = tmp_path.glob("*.whl")
     zipfile.ZipFile(wheel).extractall(site)
