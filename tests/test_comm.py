@@ -1,13 +1,16 @@
 """`Route`, the size exchange and separate groups, on three gloo ranks."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
 
 import pymmperf
-from pymmperf.comm import Route, SizeExchange
+from pymmperf.comm import Route, SizeExchange, collectives
+from pymmperf.comm.forms import main_device
 from pymmperf.comm.groups import separate_group, timeout_of
 from tests.helpers import assert_same_bits
 from tests.ranks import GROUP_TIMEOUT, on_ranks
@@ -68,6 +71,23 @@ def test_gradients_travel_both_ways():
         torch.testing.assert_close(
             gradients[1], torch.autograd.grad(encoded_here, scale, joined(upstream, received, empty))[0]
         )
+
+
+def test_cpu_tensors_cross_a_group_that_carries_only_an_accelerators(monkeypatch):
+    group, fake_dist = mock.Mock(size=lambda: 2), mock.Mock()
+    monkeypatch.setattr(collectives, "dist", fake_dist)
+    monkeypatch.setattr(collectives, "device_types", lambda _: ["meta"])
+    monkeypatch.setattr(collectives, "host_data_device", lambda _: torch.device("meta"))
+    with FakeTensorMode():
+        x = torch.zeros(3)
+        results = collectives.all_gather_equal(x, group), collectives.all_to_all_flat(x, [1, 2], [1, 4], group)
+    assert [(result.shape, result.is_cpu) for result in results] == [((2, 3), True), ((5,), True)]
+    assert [given.device.type for call in fake_dist.method_calls for given in call.args[:2]] == ["meta"] * 4
+
+
+def test_mixed_tensors_meet_on_the_accelerator():
+    on_host, on_device = torch.zeros(1), torch.zeros(1, device="meta")
+    assert (main_device([on_host, on_device]), main_device([on_host])) == (on_device.device, on_host.device)
 
 
 @on_ranks(WORLD_SIZE)

@@ -4,6 +4,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pymmperf.comm.groups import device_types, host_data_device
+
 
 def as_bytes(x: Tensor) -> Tensor:
     """Flat, and without a copy if `x` is contiguous."""
@@ -14,19 +16,26 @@ def as_bytes(x: Tensor) -> Tensor:
 
 def all_gather_equal(x: Tensor, group: dist.ProcessGroup) -> Tensor:
     """[ranks, *x.shape], from tensors of one shape and dtype. Not differentiable."""
-    gathered = x.new_empty(group.size(), *x.shape)
     if group.size() == 1:
-        return gathered.copy_(x.detach())
+        return x.new_empty(1, *x.shape).copy_(x.detach())
+    carried = _carried_by(group, x)
+    gathered = carried.new_empty(group.size(), *x.shape)
     # torch 2.13 renamed this collective.
-    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(as_bytes(gathered), as_bytes(x), group=group)
-    return gathered
+    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(as_bytes(gathered), as_bytes(carried), group=group)
+    return gathered.to(x.device)
 
 
 def all_to_all_flat(x: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
     """Give each rank its run of the elements of `x`, and join the runs that arrive. Not differentiable."""
-    result, size = x.new_empty(sum(received)), x.element_size()
     if group.size() == 1:
-        return result.copy_(x.detach().reshape(-1))
+        return x.new_empty(sum(received)).copy_(x.detach().reshape(-1))
+    carried, size = _carried_by(group, x), x.element_size()
+    result = carried.new_empty(sum(received))
     received_bytes, sent_bytes = [count * size for count in received], [count * size for count in sent]
-    dist.all_to_all_single(as_bytes(result), as_bytes(x), received_bytes, sent_bytes, group=group)
-    return result
+    dist.all_to_all_single(as_bytes(result), as_bytes(carried), received_bytes, sent_bytes, group=group)
+    return result.to(x.device)
+
+
+def _carried_by(group: dist.ProcessGroup, x: Tensor) -> Tensor:
+    """NCCL and HCCL refuse CPU tensors, and gloo those of an NPU."""
+    return x if x.device.type in device_types(group) else x.detach().to(host_data_device(group))

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pymmperf.comm.collectives import all_to_all_flat, as_bytes
-from pymmperf.comm.groups import device_types, host_data_device
+from pymmperf.comm.forms import main_device
 from pymmperf.ops.checks import IntArray
 from pymmperf.ops.rank_table.balance import sum_by_rank
 from pymmperf.ops.segments import take_segments
@@ -87,8 +87,7 @@ class Delivery:
         return [self._assemble(*each) for each in zip(tensors, arrivals, cuts, strict=True)]
 
     def _exchange(self, tensors: Sequence[Tensor], cuts: Sequence[Cut]) -> Sequence[Tensor | None]:
-        ranks, carried = self._group.size(), device_types(self._group)
-        device = next((x.device for x in tensors if x.device.type in carried), None) or host_data_device(self._group)
+        ranks, device = self._group.size(), main_device(tensors)
         packed, sent, received = [], [], []
         for x, (dim, rows) in zip(tensors, cuts, strict=True):
             starts = starts_of(rows[self._held])[self._leaving_positions]

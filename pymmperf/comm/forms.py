@@ -1,5 +1,6 @@
 """What ranks must agree on before they exchange a tensor."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -28,6 +29,11 @@ class TensorForm(NamedTuple):
     def __str__(self) -> str:
         sizes = ", ".join("*" if n == FREE else str(n) for n in self.shape)
         return f"{str(self.dtype).removeprefix('torch.')} [{sizes}] on {self.device_type}"
+
+
+def main_device(tensors: Sequence[Tensor]) -> torch.device:
+    """The accelerator, if any of them lies on one."""
+    return next((x for x in tensors if not x.is_cpu), tensors[0]).device
 
 
 def without_rows(x: Tensor | None, form: TensorForm) -> Tensor:

@@ -14,10 +14,10 @@ import torch
 import torch.distributed as dist
 
 from pymmperf.comm.collectives import all_gather_equal
-from pymmperf.comm.groups import host_data_device
 from pymmperf.ops.checks import IntArray
 
 _HEADER = 3  # count, whether the values are a fault, the digest of the form
+_FIRST_CAPACITY = 128 - _HEADER
 _MOST_FORMS = 256
 
 
@@ -25,7 +25,7 @@ _MOST_FORMS = 256
 class _Memory:
     """What a group's ranks have learnt together. They see the same exchanges, so it is the same on all of them."""
 
-    capacity: int = 125
+    capacity: int = _FIRST_CAPACITY
     forms: dict[int, Any] = field(default_factory=dict)
 
 
@@ -55,7 +55,9 @@ class Gathered(NamedTuple):
 
 
 class SizeExchange:
-    """Gives every rank every rank's list of integers, in one collective and one wait for the device.
+    """Gives every rank every rank's list of integers, in one collective.
+
+    That waits for the device, unless the group also carries CPU tensors.
 
     Lists may differ in length. If one exceeds the capacity, all ranks see that, grow it, and repeat. The exchanges
     of one group share that capacity, so making one for a single use costs nothing.
@@ -98,7 +100,7 @@ class SizeExchange:
             int(rank): int(digest) for digest, rank in zip(distinct, first_ranks, strict=True) if digest not in known
         }
         if new:
-            messages = self._gather_once(pickled if self.group.rank() in new else b"")
+            messages = self._gather_bytes(pickled if self.group.rank() in new else b"")
             known.update({digest: pickle.loads(messages[rank]) for rank, digest in new.items()})
         order = np.argsort(first_ranks)
         return Gathered(values, [known[digest] for digest in distinct[order]], np.argsort(order)[form_of])
@@ -126,15 +128,16 @@ class SizeExchange:
             raise kind(f"on rank {faults[0]} of the group: {message}") from fault
         return lists, rows[:, 2]
 
-    def _gather_once(self, message: bytes) -> list[bytes]:
+    def _gather_bytes(self, message: bytes) -> list[bytes]:
         """Without growing the capacity, which every later exchange would pay for."""
-        return [values.tobytes() for values in SizeExchange(self.group, 125).gather(lambda: _as_integers(message))]
+        own_exchange = SizeExchange(self.group, _FIRST_CAPACITY)
+        return [values.tobytes() for values in own_exchange.gather(lambda: _as_integers(message))]
 
     def _gather_rows(self, header: tuple[int, int, int], values: IntArray, capacity: int) -> IntArray:
         row = np.zeros(_HEADER + capacity, dtype=np.int64)
         row[:_HEADER] = header
         row[_HEADER : _HEADER + len(values)] = values[:capacity]
-        return all_gather_equal(torch.from_numpy(row).to(host_data_device(self.group)), self.group).cpu().numpy()
+        return all_gather_equal(torch.from_numpy(row), self.group).numpy()
 
 
 def _as_integers(pickled: bytes) -> IntArray:

@@ -27,7 +27,7 @@ from pymmperf.balance.encoder.outputs import Leaf, label_of, map_tensors, tensor
 from pymmperf.balance.encoder.placement import Placement
 from pymmperf.balance.encoder.spec import EncoderSpec
 from pymmperf.balance.report import Reporting
-from pymmperf.comm.forms import needing_gradient
+from pymmperf.comm.forms import main_device, needing_gradient
 from pymmperf.comm.groups import device_types
 from pymmperf.comm.sizes import Gathered
 from pymmperf.ops.checks import IntArray
@@ -104,7 +104,10 @@ class Runner(Reporting):
         call.send_inputs(arguments, needs_gradient)
         scope = None
         if self.context is not None:
-            scope = BackwardScope(self.context, next(encoder.parameters(), call.received[0]).device)
+            # Either may lie on the CPU: parameters that FSDP2 offloads, or inputs that the encoder moves itself.
+            scope = BackwardScope(
+                self.context, main_device([*itertools.islice(encoder.parameters(), 1), *call.received])
+            )
         modes = frozenset(form.mode for form in gathered.forms)
         return arguments, call, (forms, *needs_gradient, torch.is_grad_enabled(), modes, call.has_blanks), scope
 
