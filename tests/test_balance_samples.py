@@ -96,6 +96,16 @@ def test_every_micro_step_is_balanced_at_micro_batch_size_one():
 
 
 @on_ranks(2)
+def test_a_tensor_in_a_list_travels_without_the_rest_of_its_storage():
+    lengths, storage = [[80, 70], [2, 1]][dist.get_rank()], torch.arange(100_000)
+    balancer = balance_samples([text(lengths, boxes=[{"at": storage[n : n + 2]} for n in lengths])], micro_batch_size=1)
+    for batch in balancer:
+        length = batch["input_ids"].shape[1]
+        assert batch["boxes"][0]["at"].tolist() == [length, length + 1]
+    assert balancer.last.items_moved == 2 and balancer.last.bytes_moved < 4000
+
+
+@on_ranks(2)
 def test_the_padding_side_and_values_follow_the_batches():
     rows = [[[5, 6, 7, 8], [PAD, 2, 3, 4]], [[110, 111], [PAD, 9]]][dist.get_rank()]
     ids = torch.tensor(rows)

@@ -224,6 +224,16 @@ def test_a_blank_item_must_not_spoil_the_gradients():
     assert not encoder.weight.grad.any()
 
 
+def test_sizes_may_be_a_list_of_tensors_on_an_accelerator():
+    class OnDevice(torch.Tensor):
+        __array__ = None
+
+    encoder, lengths = Standardised(3, 2), [torch.tensor(n).as_subclass(OnDevice) for n in (2, 3)]
+    balancer = pymmperf.balance_encoder(encoder, EncoderSpec(inputs={"x": Rows()}, sizes="lengths"))
+    encoder(torch.randn(5, 3), lengths)
+    assert balancer.last.items == 2 and CostModel()(lengths).tolist() == [2, 3]
+
+
 def test_without_torch_distributed_empty_calls_still_work():
     encoder, batch = ImageEncoder().double(), make_batch(0, [(2, 2, 4)])
     expected = encoder(batch["pixels"], batch["grid"]).pooled

@@ -9,6 +9,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from pymmperf.balance.rows import without_listed_tensors
 from pymmperf.ops.checks import IntArray, as_float, as_int, as_int_array, first_true
 
 PATCHES_AT_EQUAL_COST = 7680
@@ -43,6 +44,7 @@ class CostModel:
 
     def __call__(self, sizes: Any) -> Tensor:
         """[items], in float64."""
+        sizes = without_listed_tensors(sizes)
         table = as_int_array("sizes", sizes, dims=2 if np.ndim(sizes) == 2 else 1).astype(np.float64)
         table = table[:, None] if table.ndim == 1 else table
         slices, table = (table[:, 0], table[:, 1:]) if self.per_slice and table.shape[1] == 3 else (1.0, table)

@@ -82,8 +82,16 @@ def lengths_of(sizes: IntArray) -> IntArray:
     return sizes if sizes.ndim == 1 else sizes.prod(axis=1)
 
 
+def without_listed_tensors(values: Any) -> Any:
+    """NumPy cannot read a list of tensors that lie on an accelerator, even for its shape."""
+    if not isinstance(values, (list, tuple)):
+        return values
+    return [value.tolist() if isinstance(value, Tensor) else value for value in values]
+
+
 def read_sizes(name: str, given: Any) -> IntArray:
     """[items] or [items, k], checked. None and anything empty stand for no items."""
+    given = without_listed_tensors(given)
     if given is None or (given.numel() == 0 if isinstance(given, Tensor) else np.size(given) == 0):
         return np.zeros(0, dtype=np.int64)
     sizes = as_int_array(name, given, dims=2 if np.ndim(given) > 1 else 1)

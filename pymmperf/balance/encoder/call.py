@@ -98,7 +98,11 @@ class Call:
     def _describe_sizes(self, arguments: Arguments, sizes: IntArray) -> None:
         spec, form = self._spec, self.forms.sizes
         device = self.received[0].device if form is None else current_device(form.device_type)
-        tensor = torch.tensor(sizes, dtype=torch.int64 if form is None else form.dtype, device=device)
+        tensor = None
+        if form is not None or any(
+            make is not None for make in spec.derived.values()
+        ):  # The copy waits for the device.
+            tensor = torch.tensor(sizes, dtype=torch.int64 if form is None else form.dtype, device=device)
         if spec.sizes_key is not None:
             arguments.set(spec.sizes_key, sizes.tolist() if form is None else tensor)
         for key, make in spec.derived.items():

@@ -1,6 +1,9 @@
 """Sending whole samples as bytes: tensors as they lie in memory, anything else pickled."""
 
+import io
 import pickle
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +12,7 @@ from torch import Tensor
 from pymmperf.balance.samples.batch import Sample, name_of
 from pymmperf.comm import Route, SizeExchange
 from pymmperf.comm.collectives import as_bytes
+from pymmperf.comm.groups import current_device
 from pymmperf.ops.checks import IntArray
 
 _ALIGNMENT = 16  # Enough for a view of any dtype.
@@ -31,12 +35,26 @@ def move_samples(
     return [_unpack(raw) for raw in arrived.split(lengths[route.received].tolist())], int(lengths.sum())
 
 
+class _Pickler(pickle.Pickler):
+    """For tensors inside objects. torch would send all of a view's storage, and load it on the sender's device."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not Tensor:
+            return NotImplemented
+        return _rebuild_here, (value.device.type, *value.to("cpu", copy=True).__reduce_ex__(pickle.DEFAULT_PROTOCOL))
+
+
+def _rebuild_here(device_type: str, rebuild: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Tensor:
+    return rebuild(*arguments).to(current_device(device_type))
+
+
 def _pack(sample: Sample) -> list[Tensor]:
     tensors = {path: value for path, value in sample.items() if isinstance(value, Tensor)}
     objects = {}
     for path in (path for path in sample if path not in tensors):
         try:
-            objects[path] = pickle.dumps(sample[path])
+            _Pickler(buffer := io.BytesIO()).dump(sample[path])
+            objects[path] = buffer.getvalue()
         except Exception as error:
             raise TypeError(f"{name_of(path)} cannot be sent to another rank: {error}") from error
     header = pickle.dumps(({path: (x.dtype, x.shape) for path, x in tensors.items()}, objects))
