@@ -1,5 +1,6 @@
 """What sequence parallelism does without communicating, for any number of ranks."""
 
+import copy
 import random
 from itertools import accumulate
 from types import SimpleNamespace
@@ -122,6 +123,7 @@ def test_one_process_needs_no_group():
     sharding, x = SequenceSharding(5, None, order="zigzag"), torch.randn(1, 5, 2, requires_grad=True)
     whole = sharding.gather(sharding.split(x)).mul_(3)
     assert torch.equal(whole, 3 * x) and torch.equal(*torch.autograd.grad(whole.sum(), x), torch.full_like(x, 3))
+    assert copy.deepcopy(sharding).group is sharding.group
 
 
 @pytest.mark.parametrize(

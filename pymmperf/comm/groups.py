@@ -24,6 +24,9 @@ class _Solo:
     def rank(self) -> int:
         return 0
 
+    def __reduce__(self) -> str:
+        return "SOLO"  # It is known by its identity, which copies and pickles then keep.
+
 
 SOLO: Any = _Solo()
 

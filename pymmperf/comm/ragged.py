@@ -25,6 +25,15 @@ class Joined(NamedTuple):
     """Each rank's size along `pad_dim` before padding."""
 
 
+class _GatherForm(NamedTuple):
+    """What one rank says of its call, beside the sizes."""
+
+    gradient: str
+    has_gradients: bool
+    tensor: TensorForm | None = None
+    dims: tuple[int, int | None] | None = None
+
+
 def ragged_all_gather(
     x: Tensor | None,
     *,
@@ -55,27 +64,28 @@ def join_ragged(
     """None if `x` is None on every rank."""
     group = apart_from_ddp(group)
 
-    def describe() -> tuple[Any, list[int]]:
+    def describe() -> tuple[_GatherForm, list[int]]:
         check_choice("gradient", gradient, ("sum", "slice"))
         check_choice("side", side, ("left", "right"))
+        # torch.tensor([]) may lack the dims, and then means the same as None.
         if x is None or (getattr(x, "shape", None) == (0,) and not {dim, pad_dim} <= {0, -1, None}):
-            return (None, gradient, torch.is_grad_enabled()), [0, 0, False]
+            return _GatherForm(gradient, torch.is_grad_enabled()), [0, 0, False]
         check_tensor("x", x)
         as_fill(fill, x.dtype)
         joined, padded = wrap_dim(dim, x.dim()), None if pad_dim is None else wrap_dim(pad_dim, x.dim())
         sizes = [x.shape[joined], 0 if padded is None else x.shape[padded], x.requires_grad]
-        return ((TensorForm.of(x, joined, padded), joined, padded), gradient, torch.is_grad_enabled()), sizes
+        return _GatherForm(gradient, torch.is_grad_enabled(), TensorForm.of(x, joined, padded), (joined, padded)), sizes
 
     gathered = SizeExchange(group).gather_with_form(describe)
     lengths, widths, needs_gradient = np.stack(gathered.values).T
-    gathered.agreed(lambda form: form[1], "gradient")
-    gathered.agreed(lambda form: form[2], "torch.is_grad_enabled()")
-    has_tensor = np.array([form[0] is not None for form in gathered.forms])[gathered.form_of]
+    gathered.agreed(lambda form: form.gradient, "gradient")
+    gathered.agreed(lambda form: form.has_gradients, "torch.is_grad_enabled()")
+    has_tensor = np.array([form.tensor is not None for form in gathered.forms])[gathered.form_of]
     if not has_tensor.any():
         return None
     deciding = lengths > 0 if lengths.any() else np.arange(len(lengths)) == has_tensor.argmax()
-    form = gathered.agreed(lambda form: form[0][0], "x", deciding)
-    dim, pad_dim = gathered.agreed(lambda form: form[0][1:], "(dim, pad_dim)", deciding)
+    form = gathered.agreed(lambda form: form.tensor, "x", deciding)
+    dim, pad_dim = gathered.agreed(lambda form: form.dims, "(dim, pad_dim)", deciding)
 
     mine = x if x is not None and lengths[group.rank()] else without_rows(x, form)
     if pad_dim is not None:

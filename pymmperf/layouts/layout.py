@@ -77,13 +77,9 @@ class Layout:
     def mesh(self) -> DeviceMesh:
         """With the dims pp, dp, cp and tp, for FSDP2 and DTensor; or the mesh that the layout was made from."""
         if self._mesh is None:
-            carried, accelerator = device_types(self._groups["dp"]), torch.accelerator.current_accelerator()
-            has_accelerator = (
-                accelerator is not None and accelerator.type in carried and torch.accelerator.is_available()
-            )
             self._mesh = DeviceMesh.from_group(
                 [self._groups[dim] for dim in DIMS],
-                accelerator.type if accelerator is not None and has_accelerator else "cpu",
+                _mesh_device_type(self._groups["dp"]),
                 mesh=torch.tensor(self.ranks, dtype=torch.int32, device="cpu"),
                 mesh_dim_names=DIMS,
             )
@@ -98,6 +94,13 @@ class Layout:
     def _new_group(self, dim: str, alone: dist.ProcessGroup) -> dist.ProcessGroup:
         members = self.members(dim)
         return alone if members.shape[1] == 1 else own_group_among(members)
+
+
+def _mesh_device_type(group: dist.ProcessGroup) -> str:
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is not None and accelerator.type in device_types(group) and torch.accelerator.is_available():
+        return accelerator.type
+    return "cpu"
 
 
 def own_group_among(members: IntArray) -> dist.ProcessGroup:

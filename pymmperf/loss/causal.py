@@ -14,12 +14,11 @@ from pymmperf.loss.denominator import Denominator, mean_denominator
 from pymmperf.loss.modes import GLOBAL_MODES, MODES, Targets, make_targets
 from pymmperf.loss.reshard import deal_tokens
 from pymmperf.loss.vocabulary import AgreedHead, Operands, agree_on_head, needs_gradient
-from pymmperf.ops.checks import Integers, as_float, first_true
+from pymmperf.ops.checks import Integers, as_float, as_int_array, first_true
 from pymmperf.ops.cross_entropy.arguments import checked_settings
 from pymmperf.ops.cross_entropy.chunks import Settings
 from pymmperf.ops.cross_entropy.head import accumulation_dtype
 from pymmperf.ops.cross_entropy.tokens import label_error
-from pymmperf.sequence.documents import document_bounds
 from pymmperf.sequence.sharding import SequenceSharding, check_sharding
 
 
@@ -162,12 +161,12 @@ def _targets_for(
     """Checked against the shapes of the other arguments."""
     if sharding is not None:
         sharding._check_whole("labels, which must not be sharded,", labels, -1)
-    packing = None if sharding is None else sharding._bounds
-    targets = make_targets(labels, mode, packing if cu_seqlens is None else cu_seqlens, ignore_index, shifted)
-    if packing is not None and cu_seqlens is not None:
-        of_sharding = document_bounds(packing, labels.shape[-1], labels.shape[:-1].numel())
-        if len(differing := np.setxor1d(of_sharding, targets.bounds)):
-            raise ValueError(f"cu_seqlens differs from the sharding's: only one has a bound at {differing[0]}")
+        if cu_seqlens is None:
+            cu_seqlens = sharding._bounds
+        elif sharding._bounds is not None:
+            cu_seqlens = as_int_array("cu_seqlens", cu_seqlens)  # Read from the device once.
+            sharding._check_bounds("cu_seqlens", cu_seqlens, labels.shape[:-1].numel())
+    targets = make_targets(labels, mode, cu_seqlens, ignore_index, shifted)
     expected = [*labels.shape[:-1], labels.shape[-1] if sharding is None else sharding.sizes[sharding.group.rank()]]
     if list(operands.hidden.shape[:-1]) != expected:
         name = "logits" if operands.weight is None else "hidden"

@@ -4,13 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from pymmperf._eager import run_eagerly
 from pymmperf.ops.checks import as_int, check_tensor
 from pymmperf.ops.cross_entropy.arguments import check_label_dtype
-from pymmperf.sequence.documents import document_bounds, document_positions, shift_labels
+from pymmperf.sequence.documents import document_positions, shift_labels
 from pymmperf.sequence.sharding import SequenceSharding, check_sharding
 
 _TOKEN_DIMS = {
@@ -54,7 +53,7 @@ def shard_batch(
         check_tensor("labels", labels)
         check_label_dtype(labels)
         sharding._check_whole("labels", labels, -1)
-        bounds = document_bounds(sharding._bounds, sharding.length, math.prod(labels.shape[:-1]))
+        bounds = sharding._bounds_over(math.prod(labels.shape[:-1]))
         result["shift_labels"] = shift_labels(labels, bounds, ignore_index)
 
     fills = {name: ignore_index for name in result if str(name).endswith("labels")}
@@ -68,7 +67,7 @@ def shard_batch(
 
     if "position_ids" not in present:
         name, dim = next(iter(present.items()))
-        positions = torch.from_numpy(document_positions(document_bounds(sharding._bounds, sharding.length)))
+        positions = torch.from_numpy(document_positions(sharding._bounds_over()))
         rows = result[name].shape[:dim]
         result["position_ids"] = sharding.split(positions, dim=0).to(result[name].device).repeat(*rows, 1)
     return result
@@ -82,6 +81,4 @@ def _check_positions_and_bounds(batch: Mapping[str, Any], sharding: SequenceShar
             "so add them first, with the model's get_rope_index"
         )
     for name in (name for name in ("cu_seq_lens_q", "cu_seqlens") if batch.get(name) is not None):
-        own, given = (document_bounds(bounds, sharding.length) for bounds in (sharding._bounds, batch[name]))
-        if len(differing := np.setxor1d(own, given)):
-            raise ValueError(f"{name} differs from the sharding's cu_seqlens: only one has a bound at {differing[0]}")
+        sharding._check_bounds(name, batch[name])

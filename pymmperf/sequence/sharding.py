@@ -149,6 +149,14 @@ class SequenceSharding:
         blocks = all_gather_equal(resized(shard, dim, int(division.sizes[0])), self.group)
         return division.join(blocks.view(-1), shape, dim, scale, backend)
 
+    def _bounds_over(self, rows: int = 1) -> IntArray:
+        """Of the documents in that many sequences, laid end to end."""
+        return document_bounds(self._bounds, self.length, rows)
+
+    def _check_bounds(self, name: str, cu_seqlens: Integers, rows: int = 1) -> None:
+        if len(differing := np.setxor1d(self._bounds_over(rows), document_bounds(cu_seqlens, self.length, rows))):
+            raise ValueError(f"{name} differs from the sharding's cu_seqlens: only one has a bound at {differing[0]}")
+
     def _check_whole(self, name: str, x: Tensor, dim: int) -> int:
         check_tensor(name, x)
         if x.shape[dim := wrap_dim(dim, x.dim())] != self.length:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -23,11 +23,11 @@ from pymmperf.balance.encoder.inputs import (
     describe_inputs,
     read_items,
 )
-from pymmperf.balance.encoder.outputs import Leaf, label_of, map_tensors, tensors_in, with_tensors
+from pymmperf.balance.encoder.outputs import Leaf, Path, label_of, map_tensors, tensors_in, with_tensors
 from pymmperf.balance.encoder.placement import Placement
 from pymmperf.balance.encoder.spec import EncoderSpec
 from pymmperf.balance.report import Reporting
-from pymmperf.comm.forms import main_device, needing_gradient
+from pymmperf.comm.forms import TensorForm, main_device, needing_gradient
 from pymmperf.comm.groups import device_types
 from pymmperf.comm.sizes import Gathered
 from pymmperf.ops.checks import IntArray
@@ -35,6 +35,18 @@ from pymmperf.ops.rank_table.balance import as_tolerance
 
 _MOST_CHECKED_KINDS = 1024
 _counters: WeakKeyDictionary[Any, Iterator[int]] = WeakKeyDictionary()
+
+
+class _LeafForm(NamedTuple):
+    field: int
+    tensor: TensorForm
+    needs_gradient: bool
+
+
+class _OutputForm(NamedTuple):
+    leaves: dict[Path, _LeafForm]
+    containers: Any
+    """For a pipeline's early stages: the output, with empty tensors."""
 
 
 def _is_fully_sharded(module: nn.Module) -> bool:
@@ -152,24 +164,24 @@ class Runner(Reporting):
         leaves: list[Leaf] = []
         is_last_stage = placement.last_stage[placement.group.rank()]
 
-        def describe() -> tuple[Any, list[int]]:
+        def describe() -> tuple[_OutputForm | None, list[int]]:
             if not is_last_stage:
                 return None, []
             leaves[:], forms = call.check_output(output)
             call.check_blank(leaves)
             described = {
-                leaf.path: (leaf.field, form, leaf.tensor.requires_grad)
+                leaf.path: _LeafForm(leaf.field, form, leaf.tensor.requires_grad)
                 for leaf, form in zip(leaves, forms, strict=True)
             }
             blank = torch.empty(0, device="meta")
-            return (described, map_tensors(output, lambda *_: blank) if placement.is_pipelined else None), []
+            return _OutputForm(described, map_tensors(output, lambda *_: blank) if placement.is_pipelined else None), []
 
         gathered = placement.exchange.gather_with_form(describe)
-        gathered.agreed(lambda form: list(form[0]), "the list of tensors in the output", placement.last_stage)
+        gathered.agreed(lambda form: list(form.leaves), "the list of tensors in the output", placement.last_stage)
         described, containers = gathered.forms[gathered.form_of[placement.last_stage.argmax()]]
         for path in described:
-            for part, name in ((1, label_of(path)), (2, f"requires_grad of {label_of(path)}")):
-                gathered.agreed(lambda form: form[0][path][part], name, placement.last_stage)  # noqa: B023
+            for part, name in (("tensor", label_of(path)), ("needs_gradient", f"requires_grad of {label_of(path)}")):
+                gathered.agreed(lambda form: getattr(form.leaves[path], part), name, placement.last_stage)  # noqa: B023
         if is_last_stage:
             return output, leaves
         return containers, [

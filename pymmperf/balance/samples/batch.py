@@ -30,6 +30,8 @@ from pymmperf.comm.delivery import row_bytes
 from pymmperf.comm.forms import TensorForm
 from pymmperf.ops.checks import IntArray, check_tensor
 
+_BYTES_PER_TOKEN = 24  # An id, a mask and a label in int64.
+
 Path = tuple[Any, ...]
 Sample = dict[Path, Any]
 """Without its padding. Tensors have lost the dim of the samples; media fields keep that of their items."""
@@ -107,7 +109,7 @@ class Batch:
         self._starts, self._stops, sides, padding = find_padding(ids, named)
         self.lengths = self._stops - self._starts
         self.costs = costs_of(options.costs.get(TEXT, CostModel()), self.lengths)
-        self.sizes = self.lengths * 24
+        self.sizes = self.lengths * _BYTES_PER_TOKEN
         """Roughly each sample's bytes."""
         self._media_cuts: dict[Path, tuple[int, IntArray]] = {}
         readings: dict[Path, tuple[Reading, ...]] = {}

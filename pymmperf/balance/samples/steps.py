@@ -34,7 +34,7 @@ class _Reader:
 
     def __call__(self) -> Batch | None:
         if self._iterator is None:  # Only now, so that an error in starting reaches the other ranks.
-            self._iterator = iter(())
+            self._iterator = iter(())  # What is left after such an error.
             self._iterator = iter(self._batches)
         batch = next(self._iterator, _END)
         return None if batch is _END else Batch(batch, self._options)
