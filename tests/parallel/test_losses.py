@@ -14,9 +14,9 @@ from pymmperf import SequenceSharding, causal_lm_loss, loss_denominator
 from pymmperf.loss.reshard import deal_tokens
 from pymmperf.loss.vocabulary import AgreedHead
 from tests.loss_reference import problem
-from tests.parallel.grid import grid, mixed_backends, orders, recorded_collectives
+from tests.parallel.grid import grid, mixed_backends, orders
 from tests.parallel.reference import MODES, assert_close, averaged, samples_of, shard_positions, step_loss
-from tests.ranks import on_ranks
+from tests.ranks import counted_collectives, on_ranks
 
 LENGTH, VOCABULARY = 13, 11
 PACKINGS = [0, 5, 9, 13], [0, 3, 4, 10, 13], [0, 13], [0, 2, 4, 9, 13]
@@ -102,14 +102,15 @@ def test_labels_are_dealt_evenly_and_only_the_surplus_moves():
         hidden, weight, _, labels = problem((1, 8 * ranks), dtype=torch.float64, ignored=0)
         labels[0, (torch.arange(8) >= torch.tensor(counts)[:, None]).flatten()] = -100
         watch = mock.patch.object(AgreedHead, "loss", autospec=True, side_effect=AgreedHead.loss)
-        with mixed_backends(), watch as fused, recorded_collectives() as seen:
+        watch_exchange = mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single)
+        with mixed_backends(), watch as fused, watch_exchange as exchange:
             loss, logged = causal_lm_loss(sharding.split(hidden), weight, labels, sharding=sharding, shifted=True)
         expected = F.cross_entropy(hidden[0] @ weight.T, labels[0], reduction="sum") / max(1, sum(counts))
         gradients = averaged(torch.autograd.grad(loss, (hidden, weight)))
         assert_close([logged, *gradients], [expected, *torch.autograd.grad(expected, (hidden, weight))])
 
         dealt = len(fused.call_args.args[1])
-        sent = sum(x.nbytes for name, x in seen if name == "all_to_all_single") // hidden[0, 0].nbytes
+        sent = sum(call.args[1].nbytes for call in exchange.call_args_list) // hidden[0, 0].nbytes
         assert sum(counts) // ranks <= dealt <= -(-sum(counts) // ranks) and sent == max(0, counts[rank] - dealt)
 
 
@@ -151,7 +152,7 @@ def test_a_step_may_have_more_micro_batches_on_one_rank():
 @on_ranks(2, 4)
 def test_a_local_mode_needs_no_other_rank():
     hidden, weight, _, labels = problem()
-    with recorded_collectives() as seen:
+    with counted_collectives() as seen:
         causal_lm_loss(hidden, weight, labels, mode="sample_mean")
         causal_lm_loss(hidden, weight, labels, mode="token_mean", denominator=5)
     assert not seen

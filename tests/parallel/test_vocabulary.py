@@ -1,6 +1,7 @@
 """The head sharded along the vocabulary."""
 
 from itertools import product
+from unittest import mock
 
 import pytest
 import torch
@@ -9,10 +10,11 @@ import torch.nn.functional as F
 
 import pymmperf
 from pymmperf import SequenceSharding, causal_lm_loss, linear_cross_entropy
+from pymmperf.loss import vocabulary
 from tests.loss_reference import exact, loss_and_gradients, problem
-from tests.parallel.grid import grid, mixed_backends, recorded_collectives
+from tests.parallel.grid import grid, mixed_backends
 from tests.parallel.reference import MODES, assert_close, averaged, samples_of, step_loss
-from tests.ranks import on_ranks
+from tests.ranks import counted_collectives, on_ranks
 
 EVERY_OPTION = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 3.0}
 
@@ -76,11 +78,15 @@ def test_each_chunk_takes_one_small_collective():
         linear_cross_entropy(hidden, weight[own_rows()], labels, **options).backward()
 
     run()  # The first call also teaches the ranks its options.
-    with recorded_collectives() as seen:
+    with (
+        mock.patch.object(vocabulary, "all_gather_equal", wraps=vocabulary.all_gather_equal) as gather,
+        mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as add_up,
+        counted_collectives() as counts,
+    ):
         run()
-    _, *chunks, last = seen
-    assert len(chunks) > 2 and {name for name, _ in chunks} == {"all_gather"}
-    assert sum(x.nbytes for _, x in chunks) == 40 * 4 * 4 and (last[0], last[1].shape) == ("all_reduce", hidden.shape)
+    chunks = [call.args[0] for call in gather.call_args_list]
+    assert len(chunks) > 2 and counts == {"all_gather": 1 + len(chunks), "all_reduce": 1}
+    assert sum(x.nbytes for x in chunks) == 40 * 4 * 4 and add_up.call_args.args[0].shape == hidden.shape
 
 
 @on_ranks(2, 4)
