@@ -58,7 +58,7 @@ def causal_lm_loss(
     Args:
         hidden: [..., tokens, H], or the logits [..., tokens, V]. With `sharding`, this rank's shard.
         weight: [V, H], or None for logits.
-        labels: [..., tokens], always of the whole sequence. They may stay on the CPU, which saves a wait.
+        labels: [..., tokens], always of the whole sequence. They are read on the host, so may stay on the CPU.
         mode: "micro_batch_mean" (the default), "sample_mean", "token_sum", "token_mean" or "sqrt_weighted".
         denominator: replaces that of `mode`, which must be given; `loss_denominator` gives the one for a whole step.
         dp_group: the ranks whose counts "token_mean" and "sqrt_weighted" average if there is no `denominator`.
