@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from pymmperf import ModuleLayouts
 from pymmperf.comm.groups import timeout_of
 from tests.older_torch import IS_2_7
+from tests.parallel.grid import reused_groups
 from tests.ranks import GROUP_TIMEOUT, counted_collectives, on_ranks
 from tests.toy_model import (
     AUDIO_SPEC,
@@ -60,6 +61,7 @@ def train(model, layouts, run, count=6):
 
 
 @on_ranks(4)
+@reused_groups()
 def test_tensor_parallelism_with_fsdp2():
     for sizes in (({}, {}, {"tp": 2}), ({"tp": 2}, {"tp": 4}, {})):
         model, layouts = laid_out(*sizes)
@@ -108,6 +110,7 @@ class ContextParallel(torch.nn.Module):
 
 
 @on_ranks(2, 3, 4)
+@reused_groups()
 def test_any_ratio_of_data_parallel_sizes_with_context_parallelism():
     ranks = dist.get_world_size()
     choices = {2: [{}, {"cp": 2}], 3: [{}, {"tp": 3}, {"cp": 3}], 4: [{"cp": 2}, {"tp": 2, "cp": 2}, {"tp": 2}]}[ranks]
@@ -140,6 +143,7 @@ def test_fsdp2_over_data_and_context_parallel_ranks():
 
 
 @on_ranks(4)
+@reused_groups()
 def test_input_gradients_across_layouts():
     for encoder, decoder in itertools.permutations(({}, {"tp": 2}, {"tp": 4}), 2):
         model, layouts = laid_out({}, encoder, decoder)
@@ -166,6 +170,7 @@ class Stage(torch.nn.Module):
 
 
 @on_ranks(4)
+@reused_groups()
 def test_pipelined_encoders_and_decoders():
     for encoder, decoder in (({"pp": 2}, {}), ({}, {"pp": 2}), ({"pp": 2}, {"pp": 2, "tp": 2})):
         layouts = ModuleLayouts({"audio_encoder": encoder, "text_decoder": decoder})
@@ -190,6 +195,7 @@ def test_pipelined_encoders_and_decoders():
 
 
 @on_ranks(4)
+@reused_groups()
 def test_the_collectives_and_the_loads_of_a_call():
     model, layouts = laid_out({}, {}, {"tp": 2})
     batch, seen = make_batch(0, [LARGE] * [3, 1][layouts.decoder.rank("dp")]), []
@@ -206,6 +212,7 @@ def test_the_collectives_and_the_loads_of_a_call():
 
 
 @on_ranks(2)
+@reused_groups()
 def test_the_layout_is_active_forward_and_backward_and_restored_after_an_exception():
     model, layouts = laid_out({"tp": 2}, {}, {})
     model, log, failing = copy.deepcopy(model), [], None

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from pymmperf import ModuleLayouts, bind_megatron
+from tests.parallel.grid import reused_groups
 from tests.ranks import on_ranks
 from tests.test_layouts import average_gradients, laid_out, modules_and_layouts
 from tests.toy_model import WIDTH, one_process_model, random_steps
@@ -49,13 +50,14 @@ class MegatronBlock(torch.nn.Module):
 
 
 @on_ranks(4)
+@reused_groups()
 def test_training_with_a_state_for_each_module():
     for sizes, exists in ((({}, {}, {"tp": 2}), True), (({"tp": 2}, {"tp": 4}, {}), False)):
         if exists:
             mpu.initialize_model_parallel(tensor_model_parallel_size=2)
             earlier = mpu.get_data_parallel_group_gloo()
         model, layouts = laid_out(*sizes)
-        bind_megatron(layouts)
+        bind_megatron(layouts, create_gloo_process_groups=False)
         bind_megatron(layouts)
         if exists:
             assert mpu.get_data_parallel_group_gloo() is earlier
@@ -84,6 +86,7 @@ def test_training_with_a_state_for_each_module():
 
 
 @on_ranks(4)
+@reused_groups()
 def test_states_keep_their_changes_and_survive_errors():
     mpu.initialize_model_parallel(pipeline_model_parallel_size=2, virtual_pipeline_model_parallel_size=2)
     with pytest.raises(ValueError, match=r"Megatron's tp group is \[0\], but that of Layout\('text_decoder', tp=2"):
