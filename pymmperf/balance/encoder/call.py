@@ -1,5 +1,6 @@
 """One balanced call of an encoder. It holds its own plan, so any number may be waiting for their backward pass."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -97,19 +98,20 @@ class Call:
 
     def _describe_sizes(self, arguments: Arguments, sizes: IntArray) -> None:
         spec, form = self._spec, self.forms.sizes
-        device = self.received[0].device if form is None else current_device(form.device_type)
-        tensor = None
-        if form is not None or any(
-            make is not None for make in spec.derived.values()
-        ):  # The copy waits for the device.
-            tensor = torch.tensor(sizes, dtype=torch.int64 if form is None else form.dtype, device=device)
+
+        @cache
+        def as_tensor() -> Tensor:
+            """Only on demand, since the copy waits for the device."""
+            device = self.received[0].device if form is None else current_device(form.device_type)
+            return torch.tensor(sizes, dtype=torch.int64 if form is None else form.dtype, device=device)
+
         if spec.sizes_key is not None:
-            arguments.set(spec.sizes_key, sizes.tolist() if form is None else tensor)
+            arguments.set(spec.sizes_key, sizes.tolist() if form is None else as_tensor())
         for key, make in spec.derived.items():
             if make is None:
                 arguments.drop(key)
             else:
-                arguments.set(key, make(tensor))
+                arguments.set(key, make(as_tensor()))
 
     def check_output(self, output: Any) -> tuple[list[Leaf], list[TensorForm]]:
         leaves, forms, fields = find_leaves(self._spec, output), [], list(self._spec.output_fields.values())

@@ -117,9 +117,8 @@ class Runner(Reporting):
         scope = None
         if self.context is not None:
             # Either may lie on the CPU: parameters that FSDP2 offloads, or inputs that the encoder moves itself.
-            scope = BackwardScope(
-                self.context, main_device([*itertools.islice(encoder.parameters(), 1), *call.received])
-            )
+            device = main_device([*itertools.islice(encoder.parameters(), 1), *call.received])
+            scope = BackwardScope(self.context, device)
         modes = frozenset(form.mode for form in gathered.forms)
         return arguments, call, (forms, *needs_gradient, torch.is_grad_enabled(), modes, call.has_blanks), scope
 
