@@ -1,6 +1,6 @@
-"""Arranging the ranks of a launch, and watching their collectives."""
+"""Arranging the ranks of a launch into groups."""
 
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from unittest import mock
 
@@ -8,8 +8,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import pymmperf
+from tests.ranks import GROUP_TIMEOUT
 
-_COLLECTIVES = ("all_gather_single", "all_gather_into_tensor", "all_to_all_single", "all_reduce")
+_new_group = dist.new_group
 
 
 @cache
@@ -19,6 +20,28 @@ def grid(inner_size):
     return init_device_mesh("cpu", shape, mesh_dim_names=("outer", "inner"))
 
 
+@cache
+def _group_of(ranks):
+    return _new_group(list(ranks), GROUP_TIMEOUT)
+
+
+@contextmanager
+def reused_groups():
+    """One group for each list of ranks: every gloo group has a thread that polls, and hundreds slow all later tests.
+
+    Not for DDP, which needs a group to itself. Groups that name their back end stay apart, since Megatron closes them.
+    """
+
+    def new_group(ranks, backend=None, **options):
+        return _group_of(tuple(ranks)) if backend is None else _new_group(ranks, backend=backend, **options)
+
+    with (
+        mock.patch.object(dist, "new_group", new_group),
+        mock.patch.object(dist.distributed_c10d, "new_group", new_group),
+    ):
+        yield
+
+
 def orders(ranks):
     hybrid = [{"order": "hybrid", "ulysses_size": 2}] if ranks == 4 else []
     return [{"order": "contiguous"}, {"order": "zigzag"}, *hybrid]
@@ -26,22 +49,3 @@ def orders(ranks):
 
 def mixed_backends(turn=0):
     return pymmperf.use_backend(("native", "python")[(dist.get_rank() + turn) % 2])
-
-
-@contextmanager
-def recorded_collectives():
-    """A list that grows by (name, the tensor that this rank gives) for each collective."""
-    seen = []
-
-    def watched(name, original):
-        def call(*args, **kwargs):
-            seen.append((name, args[0 if name == "all_reduce" else 1]))
-            return original(*args, **kwargs)
-
-        return call
-
-    with ExitStack() as stack:
-        for name in (name for name in _COLLECTIVES if hasattr(dist, name)):
-            kind = "all_gather" if name.startswith("all_gather") else name
-            stack.enter_context(mock.patch.object(dist, name, watched(kind, getattr(dist, name))))
-        yield seen
