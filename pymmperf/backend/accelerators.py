@@ -10,6 +10,7 @@ from pymmperf.backend.kernels import Kernels
 from pymmperf.backend.library import NativeUnavailableError
 
 _MODULES = {"npu": "pymmperf.backend.ascend", "cuda": "pymmperf.backend.cuda"}
+DEVICE_TYPES = tuple(_MODULES)
 
 _outcomes: dict[tuple[torch.device, bool], Kernels | str] = {}  # The kernels, or why there are none.
 

@@ -5,9 +5,8 @@ import importlib.util
 
 import torch
 
+from pymmperf.backend.accelerators import DEVICE_TYPES
 from pymmperf.backend.library import NativeUnavailableError
-
-_ACCELERATOR_TYPES = ("npu", "cuda")
 
 
 def _absence(device_type: str) -> str | None:
@@ -24,7 +23,7 @@ def _absence(device_type: str) -> str | None:
 
 def available_accelerators() -> list[torch.device]:
     """The first device of each type that we have kernels for."""
-    return [torch.device(device_type, 0) for device_type in _ACCELERATOR_TYPES if _absence(device_type) is None]
+    return [torch.device(device_type, 0) for device_type in DEVICE_TYPES if _absence(device_type) is None]
 
 
 def chosen_device(name: str | None) -> torch.device:
@@ -32,7 +31,7 @@ def chosen_device(name: str | None) -> torch.device:
     if name is None:
         return next(iter(available_accelerators()), torch.device("cpu"))
     device_type, colon, index = name.partition(":")
-    if device_type not in ("cpu", *_ACCELERATOR_TYPES) or (colon and not index.isdecimal()):
+    if device_type not in ("cpu", *DEVICE_TYPES) or (colon and not index.isdecimal()):
         raise ValueError(f"--device must be cpu, cuda or npu, with an index such as npu:1 if need be, got {name!r}")
     if device_type == "cpu":
         return torch.device("cpu")

@@ -13,6 +13,7 @@ from torch import Tensor
 from pymmperf.comm.collectives import all_to_all_flat, as_bytes
 from pymmperf.comm.forms import main_device
 from pymmperf.ops.checks import IntArray
+from pymmperf.ops.lengths import starts_of
 from pymmperf.ops.rank_table.balance import sum_by_rank
 from pymmperf.ops.segments import take_segments
 
@@ -31,10 +32,6 @@ class Parcels(NamedTuple):
     items: IntArray
     sources: IntArray
     targets: IntArray
-
-
-def starts_of(lengths: IntArray) -> IntArray:
-    return np.cumsum(lengths) - lengths
 
 
 def row_bytes(x: Tensor, dim: int) -> int:

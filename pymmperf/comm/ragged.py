@@ -12,6 +12,7 @@ from pymmperf.comm.forms import TensorForm, needing_gradient, resized, without_r
 from pymmperf.comm.groups import GroupLike, apart_from_ddp, resolve_group
 from pymmperf.comm.sizes import SizeExchange
 from pymmperf.ops.checks import Integers, as_int_array, check_choice, check_tensor, checked_total, wrap_dim
+from pymmperf.ops.lengths import near_equal_sizes
 from pymmperf.ops.segments import as_fill, take_segments, unpad_segments
 
 
@@ -123,7 +124,7 @@ def ragged_split(
     check_choice("side", side, ("left", "right"))
     dim, ranks, rank = wrap_dim(dim, x.dim()), group.size(), group.rank()
     rows = x.shape[dim]
-    shares = rows // ranks + (np.arange(ranks) < rows % ranks) if lengths is None else as_int_array("lengths", lengths)
+    shares = near_equal_sizes(rows, ranks) if lengths is None else as_int_array("lengths", lengths)
     if len(shares) != ranks:
         raise ValueError(f"lengths has {len(shares)} entries, but the group has {ranks} ranks")
     if (total := checked_total("lengths", shares)) != rows:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from pymmperf._eager import run_eagerly
+from pymmperf.comm.agreement import Claim, agree
 from pymmperf.comm.collectives import all_gather_equal
 from pymmperf.comm.groups import SOLO, GroupLike, resolve_group
-from pymmperf.loss.agreement import Claim, agree
 from pymmperf.loss.denominator import Denominator, mean_denominator
 from pymmperf.loss.modes import GLOBAL_MODES, MODES, Targets, make_targets
 from pymmperf.loss.reshard import deal_tokens

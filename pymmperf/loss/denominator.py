@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pymmperf._eager import run_eagerly
+from pymmperf.comm.agreement import Claim, agree
 from pymmperf.comm.groups import GroupLike, resolve_group
-from pymmperf.loss.agreement import Claim, agree
 from pymmperf.loss.modes import MODES, make_targets
 from pymmperf.ops.checks import Integers, check_choice
 from pymmperf.sequence.sharding import SequenceSharding

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pymmperf.comm.delivery import starts_of
 from pymmperf.ops.checks import IntArray
+from pymmperf.ops.lengths import starts_of
 from pymmperf.ops.segments.copy import copy_segments
 
 # A table lists every run once for each slab (each index before `dim`). Beyond this, strided copies are cheaper.

@@ -4,14 +4,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from pymmperf.comm.delivery import starts_of
 from pymmperf.ops.checks import IntArray
+from pymmperf.ops.lengths import starts_of
 from pymmperf.sequence.division import Division
-
-
-def near_equal_sizes(length: int, parts: int) -> IntArray:
-    """The first `length % parts` are one longer."""
-    return length // parts + (np.arange(parts) < length % parts)
 
 
 def divide_sequence(bounds: IntArray, padded_bounds: IntArray, rings: int, sizes: IntArray) -> Division:

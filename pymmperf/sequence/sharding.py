@@ -26,10 +26,11 @@ from pymmperf.ops.checks import (
     first_true,
     wrap_dim,
 )
+from pymmperf.ops.lengths import near_equal_sizes
 from pymmperf.ops.segments import as_fill
 from pymmperf.sequence.division import Division, with_rows
 from pymmperf.sequence.documents import document_bounds
-from pymmperf.sequence.orders import divide_sequence, near_equal_sizes
+from pymmperf.sequence.orders import divide_sequence
 from pymmperf.sequence.transfer import transfer
 
 

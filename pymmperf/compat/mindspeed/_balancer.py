@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from pymmperf.comm import Route
-from pymmperf.comm.groups import host_data_device, resolve_group
 from pymmperf.comm.ragged import ragged_all_gather
 from pymmperf.compat import _host
 from pymmperf.compat._exchange import agree_on_tensors
@@ -88,11 +87,8 @@ class ImageDataBalance(BaseDataBalance):
     def _all_gather_data_lengths(
         self, data_lengths: Tensor, num_replicas: int, dp_process_group: Any
     ) -> tuple[Any, Tensor]:
-        group = resolve_group(dp_process_group)
-        # A loader's batch is on the CPU, which NCCL and HCCL refuse.
-        lengths, counts, _ = ragged_all_gather(data_lengths.to(host_data_device(group)), group=group)
-        table = make_table(np.repeat(np.arange(num_replicas), counts), lengths.numpy(force=True))
-        return lengths.to(data_lengths.device).split(counts), table
+        lengths, counts, _ = ragged_all_gather(data_lengths, group=dp_process_group)
+        return lengths.split(counts), make_table(np.repeat(np.arange(num_replicas), counts), lengths.numpy(force=True))
 
     @staticmethod
     def _rank_table_mapping(rank_table: Any, dp_rank: int) -> tuple[list[Tensor], Any]:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from pymmperf.comm.collectives import all_gather_equal
-from pymmperf.comm.groups import host_data_device
 from pymmperf.compat import _host
 from pymmperf.compat.mindspeed.chunkloss import calculate_chunk_size, workspace_for
 from pymmperf.compat.mindspeed.communications import cp_sharding
@@ -54,7 +53,7 @@ def _loss_function(
     fixed: dict[str, Any] = {"mode": mode, "dp_group": dp_group, "cu_seqlens": documents, "ignore_index": ignore_index}
     fixed["gradient_scale"] = 1  # Megatron's schedule multiplies by the number of context-parallel ranks.
     if mode == "token_sum" and count is not None:
-        count = torch.as_tensor(count, dtype=torch.float32).to(host_data_device(dp_group))
+        count = torch.as_tensor(count, dtype=torch.float32)
         fixed["denominator"] = all_gather_equal(count, dp_group).mean()
     sharding = cp_sharding(labels.shape[-1], documents) if is_sharded else None
     kept = labels if sharding is None else labels[..., : sharding.length]

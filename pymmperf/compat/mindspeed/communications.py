@@ -23,9 +23,9 @@ from pymmperf.ops.checks import (
     checked_total,
     wrap_dim,
 )
+from pymmperf.ops.lengths import near_equal_sizes
 from pymmperf.sequence import ulysses
 from pymmperf.sequence.division import Division
-from pymmperf.sequence.orders import near_equal_sizes
 from pymmperf.sequence.sharding import SequenceSharding
 
 _ORDERS = {"ulysses_cp_algo": "contiguous", "megatron_cp_algo": "zigzag", "hybrid_cp_algo": "hybrid"}

@@ -14,10 +14,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from pymmperf._eager import run_eagerly
+from pymmperf.comm.agreement import Claim
 from pymmperf.integrations.transformers import attention
 from pymmperf.integrations.transformers.batch import text_name
 from pymmperf.integrations.transformers.family import ModelFamily, resolve
-from pymmperf.loss.agreement import Claim
 from pymmperf.sequence.sharding import SequenceSharding
 
 SAME_BATCH_HINT = "; give all ranks of cp_group the same whole batch, and the patch cuts it"

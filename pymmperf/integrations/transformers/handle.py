@@ -12,6 +12,7 @@ from pymmperf._eager import run_eagerly
 from pymmperf._overrides import Override
 from pymmperf.balance.encoder.arguments import positional_names
 from pymmperf.balance.report import BalanceReport
+from pymmperf.comm.agreement import Claim, agree
 from pymmperf.comm.groups import SOLO
 from pymmperf.integrations.transformers import batch
 from pymmperf.integrations.transformers.attention import route_attention
@@ -32,7 +33,6 @@ from pymmperf.integrations.transformers.loss import (
 )
 from pymmperf.integrations.transformers.ranks import Ranks
 from pymmperf.integrations.transformers.trainer import TrainerPatch
-from pymmperf.loss.agreement import Claim, agree
 from pymmperf.ops.checks import IntArray
 
 _HANDLE = "_pymmperf_patch"

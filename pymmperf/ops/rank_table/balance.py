@@ -19,6 +19,7 @@ from pymmperf.ops.checks import (
     check_ranks,
     checked_total,
 )
+from pymmperf.ops.lengths import starts_of
 from pymmperf.ops.rank_table import fallback_balance
 
 
@@ -47,7 +48,7 @@ def sum_by_rank(values: IntArray, ranks: IntArray, world_size: int) -> IntArray:
 def turns_of(sorted_ranks: IntArray) -> IntArray:
     """Each item's index among those of its rank."""
     counts = np.bincount(sorted_ranks)
-    return np.arange(len(sorted_ranks)) - (np.cumsum(counts) - counts)[sorted_ranks]
+    return np.arange(len(sorted_ranks)) - starts_of(counts)[sorted_ranks]
 
 
 def as_tolerance(value: float) -> float:

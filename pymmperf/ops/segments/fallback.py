@@ -8,15 +8,12 @@ import torch
 from torch import Tensor
 
 from pymmperf.ops.checks import INT64_MAX, IntArray, checked_total, first_true
+from pymmperf.ops.lengths import starts_of
 
 # A slice copy has a fixed cost, so many short runs go through one indexed copy instead.
 _FEW_RUNS = 4
 _LONG_RUN_BYTES = 256 << 10
 _INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def _offsets(lengths: IntArray) -> IntArray:
-    return np.cumsum(lengths) - lengths
 
 
 def take_table(starts: IntArray, lengths: IntArray, rows: int) -> tuple[IntArray, int]:
@@ -25,7 +22,7 @@ def take_table(starts: IntArray, lengths: IntArray, rows: int) -> tuple[IntArray
     total = checked_total("lengths", lengths)
     if (i := first_true((starts < 0) | (starts > rows - lengths))) is not None:
         raise IndexError(f"starts[{i}] = {starts[i]} with lengths[{i}] = {lengths[i]} is outside the {rows} rows of x")
-    return np.stack([starts, _offsets(lengths), lengths], axis=1), total
+    return np.stack([starts, starts_of(lengths), lengths], axis=1), total
 
 
 def _padded_starts(lengths: IntArray, length: int, left: bool) -> IntArray:
@@ -41,14 +38,14 @@ def pad_table(lengths: IntArray, rows: int, length: int | None, left: bool) -> t
         raise ValueError(f"lengths add up to {total}, but x has {rows} rows")
     if length is None:
         length = int(lengths.max(initial=0))
-    return np.stack([_offsets(lengths), _padded_starts(lengths, length, left), lengths], axis=1), length
+    return np.stack([starts_of(lengths), _padded_starts(lengths, length, left), lengths], axis=1), length
 
 
 def unpad_table(lengths: IntArray, items: int, length: int, left: bool) -> tuple[IntArray, int]:
     if len(lengths) != items:
         raise ValueError(f"lengths has {len(lengths)} entries, but padded has {items} items")
     total = checked_total("lengths", lengths)
-    return np.stack([_padded_starts(lengths, length, left), _offsets(lengths), lengths], axis=1), total
+    return np.stack([_padded_starts(lengths, length, left), starts_of(lengths), lengths], axis=1), total
 
 
 def reverse_table(table: Tensor) -> Tensor | None:
@@ -60,7 +57,7 @@ def reverse_table(table: Tensor) -> Tensor | None:
 
 
 def _row_index(starts: IntArray, lengths: IntArray, device: torch.device) -> Tensor:
-    index = torch.from_numpy(np.repeat(starts - _offsets(lengths), lengths) + np.arange(lengths.sum()))
+    index = torch.from_numpy(np.repeat(starts - starts_of(lengths), lengths) + np.arange(lengths.sum()))
     if device.type in ("cuda", "npu") and len(index):  # A copy from unpinned memory would wait for the device.
         return index.pin_memory().to(device, non_blocking=True)
     return index.to(device)

@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 import torch.distributed as dist
 
-from pymmperf.comm import SizeExchange
+from pymmperf.comm.sizes import SizeExchange
 
 _Result = TypeVar("_Result")
 

@@ -1,0 +1,14 @@
+"""Arithmetic on the lengths of runs that lie end to end."""
+
+import numpy as np
+
+from pymmperf.ops.checks import IntArray
+
+
+def starts_of(lengths: IntArray) -> IntArray:
+    return np.cumsum(lengths) - lengths
+
+
+def near_equal_sizes(length: int, parts: int) -> IntArray:
+    """The first `length % parts` are one longer."""
+    return length // parts + (np.arange(parts) < length % parts)
