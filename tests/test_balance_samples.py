@@ -98,10 +98,14 @@ def test_every_micro_step_is_balanced_at_micro_batch_size_one():
 @on_ranks(2)
 def test_a_tensor_in_a_list_travels_without_the_rest_of_its_storage():
     lengths, storage = [[80, 70], [2, 1]][dist.get_rank()], torch.arange(100_000)
-    balancer = balance_samples([text(lengths, boxes=[{"at": storage[n : n + 2]} for n in lengths])], micro_batch_size=1)
+    boxes = [{"at": storage[n : n + 2], "shape": torch.empty(n, device="meta")} for n in lengths]
+    for box in boxes:
+        box["at"].unit = "pixels"
+    balancer = balance_samples([text(lengths, boxes=boxes)], micro_batch_size=1)
     for batch in balancer:
-        length = batch["input_ids"].shape[1]
-        assert batch["boxes"][0]["at"].tolist() == [length, length + 1]
+        length, (box,) = batch["input_ids"].shape[1], batch["boxes"]
+        assert box["at"].tolist() == [length, length + 1] and box["at"].unit == "pixels"
+        assert box["shape"].is_meta and len(box["shape"]) == length
     assert balancer.last.items_moved == 2 and balancer.last.bytes_moved < 4000
 
 

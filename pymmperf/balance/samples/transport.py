@@ -39,13 +39,18 @@ class _Pickler(pickle.Pickler):
     """For tensors inside objects. torch would send all of a view's storage, and load it on the sender's device."""
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is not Tensor:
+        if type(value) is not Tensor or value.is_meta:
             return NotImplemented
-        return _rebuild_here, (value.device.type, *value.to("cpu", copy=True).__reduce_ex__(pickle.DEFAULT_PROTOCOL))
+        rebuild, arguments = value.to("cpu", copy=True).__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return _rebuild_here, (rebuild, arguments, value.device.type, vars(value))
 
 
-def _rebuild_here(device_type: str, rebuild: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Tensor:
-    return rebuild(*arguments).to(current_device(device_type))
+def _rebuild_here(
+    rebuild: Callable[..., Tensor], arguments: tuple[Any, ...], device_type: str, attributes: dict[str, Any]
+) -> Tensor:
+    tensor = rebuild(*arguments).to(current_device(device_type))
+    vars(tensor).update(attributes)
+    return tensor
 
 
 def _pack(sample: Sample) -> list[Tensor]:
