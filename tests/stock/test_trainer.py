@@ -3,6 +3,7 @@
 import copy
 import inspect
 import os
+import pickle
 import shutil
 import tempfile
 from contextlib import contextmanager
@@ -203,6 +204,13 @@ def test_a_later_trainer_that_makes_the_loss_itself_runs_with_a_warning():
     with job() as folder, pytest.warns(RuntimeWarning, match="does not apply loss_mode='sample_mean'"):
         make_trainer(model, [batch], folder, label_smoothing_factor=0.1).train()
     assert model.eval()(batch["input_ids"]).logits.requires_grad
+
+
+def test_a_pickled_handle_that_lacks_the_warning_still_runs_without_labels():
+    model, ids = tiny("llama"), make_batch("llama", 0)["input_ids"]
+    del patch_model(model, loss_mode="token_mean")._warn_bypassed
+    with pytest.warns(RuntimeWarning, match="does not apply loss_mode"):
+        torch.testing.assert_close(pickle.loads(pickle.dumps(model))(ids).logits, tiny("llama")(ids).logits)
 
 
 def test_the_trainer_is_restored_and_not_copied():

@@ -58,6 +58,8 @@ def remove_patch(model: Any) -> None:
 class PatchHandle:
     """What `patch_model` returns. Printing it says what was applied, and why the rest was not."""
 
+    _warn_bypassed = staticmethod(warn_bypassed)  # For a model that was pickled without one of its own.
+
     def __init__(self, model: Any, stock_class: Any, family: ModelFamily, features: Features, trainer: Any) -> None:
         self._model, self._features = model, features
         self._family = replace(family, towers=(), check=None)  # Without its functions, the model can be pickled.
