@@ -8,19 +8,15 @@ from types import ModuleType, SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from pymmperf.compat import _host
 from pymmperf.compat.mindspeed import hetero_parallel as hetero
+from tests.compat.encoders import Images, clips, images, model, sizes
 from tests.compat.hosts import configured
 from tests.helpers import golden
 from tests.parallel.grid import grid, mixed_backends
 from tests.ranks import on_ranks
 from tests.test_megatron import mpu
-
-
-def sizes(tp=1, cp=1, pp=1):
-    return {"tp": tp, "cp": cp, "pp": pp}
 
 
 @contextmanager
@@ -30,39 +26,6 @@ def states(decoder_tp, encoder_tp=1):
     with configured(dp_group=mesh["outer"], tp_group=mesh["inner"]):
         hetero.initial_modules_mpu("text_decoder", dict.fromkeys(("image_encoder", "audio_encoder"), sizes(encoder_tp)))
         yield mesh["outer"].get_local_rank(), mesh["outer"].size()
-
-
-class Images(nn.Linear):
-    def forward(self, pixels, grid):
-        self.seen = grid.tolist()
-        cells = super().forward(pixels.view(-1, 12)).split((grid.prod(1) // 4).tolist())
-        return torch.cat([x.cumsum(0).sin() for x in cells])
-
-
-class Audio(nn.Linear):
-    def forward(self, features, mask):
-        rows = self._get_feat_extract_output_lengths(mask.sum(1))[1].tolist()
-        return torch.cat([x[:n].cumsum(0).sin() for x, n in zip(super().forward(features.mT), rows, strict=True)])
-
-    def _get_feat_extract_output_lengths(self, frames):
-        return frames, (frames + 1) // 2
-
-
-def model():
-    torch.manual_seed(0)
-    return nn.ModuleDict({"image_encoder": Images(12, 2), "audio_encoder": Audio(3, 2)})
-
-
-def images(replica, count):
-    generator = torch.Generator().manual_seed(replica)
-    sides = 2 * torch.randint(1, 4, (count, 2), generator=generator)
-    return torch.randn(int(sides.prod(1).sum()), 3, generator=generator), nn.functional.pad(sides, (1, 0), value=1)
-
-
-def clips(replica, count):
-    generator, width = torch.Generator().manual_seed(replica), 5 + 2 * replica
-    frames = torch.randint(1, width, (count, 1), generator=generator)
-    return torch.randn(count, 3, width, generator=generator), (torch.arange(width) < frames).long()
 
 
 def assert_like_one_process(hooked, replica, counts):

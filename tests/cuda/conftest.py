@@ -1,4 +1,5 @@
-"""These tests run on the GPU if there is one. Otherwise CPU tensors go to the same kernels in Triton's interpreter."""
+"""These tests run on the GPU if there is one. Otherwise CPU tensors go to the same kernels in Triton's interpreter,
+except in the tests on several ranks, which then use the CPU's kernels and gloo."""
 
 import os
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from pymmperf.compat import vila
 from pymmperf.compat.mindspeed import chunkloss, data_balance, hetero_parallel, utils
 from pymmperf.compat.mindspeed._model_losses import Losses
-from tests.compat import test_hetero_parallel as encoders
+from tests.compat import encoders
 from tests.compat.hosts import configured
 from tests.compat.test_data_balance import MICRO, global_balancer, one_step, own_images, with_one_image_each
 from tests.cuda.on_device import from_device, moved, neighbours
