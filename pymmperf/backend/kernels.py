@@ -3,7 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_SCALABLE = (*FLOATS, torch.complex64, torch.complex128)
 
 
 class Kernels(NamedTuple):
@@ -14,3 +18,12 @@ class Kernels(NamedTuple):
     softmax_gradient_: Callable[[Tensor, Tensor, Tensor, float], None]
     """(logits, labels, factors, softcap)"""
     has_float64: bool = True
+
+
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def check_scalable(x: Tensor, scale: float) -> None:
+    if scale != 1 and x.dtype not in _SCALABLE:
+        raise TypeError(f"scale={scale} needs a floating-point x, got {x.dtype}")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pymmperf._eager import run_eagerly
+from pymmperf.backend.kernels import accumulation_dtype
 from pymmperf.comm.agreement import Claim, agree
 from pymmperf.comm.collectives import all_gather_equal
 from pymmperf.comm.groups import SOLO, GroupLike, resolve_group
@@ -17,7 +18,6 @@ from pymmperf.loss.vocabulary import AgreedHead, Operands, agree_on_head, needs_
 from pymmperf.ops.checks import Integers, as_float, as_int_array, first_true
 from pymmperf.ops.cross_entropy.arguments import checked_settings
 from pymmperf.ops.cross_entropy.chunks import Settings
-from pymmperf.ops.cross_entropy.head import accumulation_dtype
 from pymmperf.ops.cross_entropy.tokens import label_error
 from pymmperf.sequence.sharding import SequenceSharding, check_sharding
 

@@ -5,15 +5,13 @@ Both functions are one pass over the data with the scale fused, and neither comm
 
 from functools import lru_cache
 
-import torch
 from torch import Tensor
 
 from pymmperf.backend.flag import native_module, requested_backend
+from pymmperf.backend.kernels import check_scalable
 from pymmperf.ops.checks import as_float, as_int, as_world_size, check_tensor, holds, is_traced, wrap_dim
 from pymmperf.ops.segments import tables
 from pymmperf.ops.segments.copy import copy_segments
-
-_SCALABLE = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64, torch.complex128)
 
 
 def zigzag_shard(x: Tensor, *, rank: int, world_size: int, dim: int = 0, scale: float = 1) -> Tensor:
@@ -32,8 +30,7 @@ def zigzag_restore(x: Tensor, *, world_size: int, dim: int = 0, scale: float = 1
 def _reorder(x: Tensor, rank: int | None, world_size: int, dim: int, scale: float) -> Tensor:
     check_tensor("x", x)
     dim, scale = wrap_dim(dim, x.dim()), as_float("scale", scale)
-    if scale != 1 and x.dtype not in _SCALABLE:
-        raise TypeError(f"scale={scale} needs a floating-point x, got {x.dtype}")
+    check_scalable(x, scale)
     length = x.shape[dim]
     traced, divides = is_traced(x), length % (2 * world_size) == 0
     if not (holds(divides) if traced else divides):

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from pymmperf.backend.cuda.launch import THREADS, VECTOR_BYTES, arithmetic_type, check_device, float_bits, launch
 from pymmperf.backend.cuda.segment_kernel import copy_kernel
+from pymmperf.backend.kernels import check_scalable
 
 _Runs = npt.NDArray[np.int64]
 
 _WORDS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
-_SCALABLE = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64, torch.complex128)
 # Four independent loads for each thread.
 _UNITS_PER_PROGRAM = 4 * THREADS
 _MOST_UNITS_IN_32_BITS = 1 << 31
@@ -42,8 +42,7 @@ def copy_segments(
         raise IndexError(f"{span} dimensions from dim {dim} are outside shape {list(x.shape)}")
     if min(row_shape, default=0) < 0:
         raise ValueError(f"invalid row_shape {list(row_shape)}")
-    if scale != 1 and x.dtype not in _SCALABLE:
-        raise TypeError(f"scale={scale} needs a floating-point x, got {x.dtype}")
+    check_scalable(x, scale)
     outer, rows, inner = x.shape[:dim], x.shape[dim : dim + span], x.shape[dim + span :]
     target_rows = math.prod(row_shape)
     runs = _checked_runs(table, rows.numel(), target_rows)

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from pymmperf.backend.cuda.launch import THREADS, VECTOR_BYTES, arithmetic_type, check_device, float_bits, launch
 from pymmperf.backend.cuda.softmax_kernels import gradient_kernel, statistics_kernel
+from pymmperf.backend.kernels import FLOATS, accumulation_dtype
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # Columns are counted in 32 bits, up to a tile past the row's end.
 _MOST_COLUMNS = 1 << 30
 # Two vectors for each thread need 32 registers, few enough for a multiprocessor to run all the threads it can.
@@ -16,7 +16,7 @@ _VECTORS_PER_TILE = 2 * THREADS
 def statistics(logits: Tensor, labels: Tensor, softcap: float) -> Tensor:
     _check_rows(logits, labels, softcap)
     rows, columns = logits.shape
-    result = logits.new_empty(rows, 4, dtype=_accumulation_dtype(logits))
+    result = logits.new_empty(rows, 4, dtype=accumulation_dtype(logits.dtype))
     if rows:
         launch(
             statistics_kernel,
@@ -35,7 +35,7 @@ def statistics(logits: Tensor, labels: Tensor, softcap: float) -> Tensor:
 def gradient_(logits: Tensor, labels: Tensor, factors: Tensor, softcap: float) -> None:
     _check_rows(logits, labels, softcap)
     rows, columns = logits.shape
-    _check_beside(logits, "factors", factors, _accumulation_dtype(logits), [rows, 4])
+    _check_beside(logits, "factors", factors, accumulation_dtype(logits.dtype), [rows, 4])
     tile = _VECTORS_PER_TILE * VECTOR_BYTES // logits.element_size()
     tiles_per_row = -(-columns // tile)
     if rows:
@@ -50,13 +50,9 @@ def gradient_(logits: Tensor, labels: Tensor, factors: Tensor, softcap: float) -
         )
 
 
-def _accumulation_dtype(logits: Tensor) -> torch.dtype:
-    return torch.promote_types(logits.dtype, torch.float32)
-
-
 def _check_rows(logits: Tensor, labels: Tensor, softcap: float) -> None:
     check_device("logits", logits)
-    if logits.dtype not in _FLOATS:
+    if logits.dtype not in FLOATS:
         raise TypeError(f"logits must be fp32, bf16, fp16 or fp64, got {logits.dtype}")
     if logits.dim() != 2 or not 0 < logits.shape[1] <= _MOST_COLUMNS:
         raise ValueError(f"logits must be [rows, 0 < columns <= 2**30], got {list(logits.shape)}")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pymmperf.backend.flag import use_backend
+from pymmperf.backend.kernels import accumulation_dtype
 from pymmperf.cli.selftest.subject import (
     Check,
     MismatchError,
@@ -18,7 +19,6 @@ from pymmperf.cli.selftest.subject import (
     expect_within,
 )
 from pymmperf.loss.linear import linear_cross_entropy
-from pymmperf.ops.cross_entropy.head import accumulation_dtype
 from pymmperf.ops.cross_entropy.kernels import FallbackSoftmax
 from pymmperf.ops.cross_entropy.workspace import Workspace
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from pymmperf.backend.kernels import accumulation_dtype
 from pymmperf.loss.linear import linear_cross_entropy, logits_cross_entropy
 from pymmperf.ops.checks import as_int, check_choice, check_tensor
-from pymmperf.ops.cross_entropy.head import accumulation_dtype
 
 _LEAST_WORKSPACE_BYTES = 64 << 20
 LossForward = Callable[..., Any]

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from pymmperf.backend.flag import requested_backend
+from pymmperf.backend.kernels import FLOATS
 from pymmperf.ops.checks import MAX_TOKENS, as_float, as_int, check_tensor, holds, same_shape
 from pymmperf.ops.cross_entropy import default_workspace_bytes
 from pymmperf.ops.cross_entropy.chunks import Settings
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
@@ -105,7 +105,7 @@ def _operand_dtype(hidden: Tensor, weight: Tensor | None, bias: Tensor | None) -
     for name, tensor in (("logits" if weight is None else "hidden", hidden), ("weight", weight), ("bias", bias)):
         if tensor is None:
             continue
-        if tensor.dtype not in _FLOATS:
+        if tensor.dtype not in FLOATS:
             raise TypeError(f"{name} must be fp32, bf16, fp16 or fp64, got {tensor.dtype}")
         if after_autocast(tensor) != after_autocast(hidden):
             raise TypeError(f"{name} is {tensor.dtype}, but hidden is {hidden.dtype}")

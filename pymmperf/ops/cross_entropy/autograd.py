@@ -13,9 +13,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from pymmperf.backend.kernels import accumulation_dtype
 from pymmperf.ops.checks import HOST_WORK_TAGS, has_tangent
 from pymmperf.ops.cross_entropy.chunks import Settings, run_chunks
-from pymmperf.ops.cross_entropy.head import accumulation_dtype
 from pymmperf.ops.cross_entropy.shards import VocabularyShard
 from pymmperf.ops.cross_entropy.small import is_small, small_loss
 

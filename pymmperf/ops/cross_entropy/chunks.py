@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from pymmperf.backend.flag import device_kernels
-from pymmperf.ops.cross_entropy.head import Head, NoHead, accumulation_dtype
+from pymmperf.backend.kernels import accumulation_dtype
+from pymmperf.ops.cross_entropy.head import Head, NoHead
 from pymmperf.ops.cross_entropy.kernels import FallbackSoftmax, NativeSoftmax, Softmax
 from pymmperf.ops.cross_entropy.shards import VocabularyShard, combine_statistics, statistics_of_nothing
 from pymmperf.ops.cross_entropy.tokens import CountedTokens, counting_bytes, unravel

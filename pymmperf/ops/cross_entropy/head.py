@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from pymmperf.backend.kernels import accumulation_dtype
 from pymmperf.ops.cross_entropy.wide_product import add_wide_product_, has_wide_product
 from pymmperf.ops.cross_entropy.workspace import Workspace
 
@@ -13,10 +14,6 @@ from pymmperf.ops.cross_entropy.workspace import Workspace
 _CPU_TILE_ELEMENTS = 1 << 20
 # A tile in 16 bits and in 32, and room for the copy that a product makes of a strided operand.
 _BYTES_PER_TILE_ELEMENT = 12
-
-
-def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 @cache

@@ -6,8 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from pymmperf.backend.kernels import Kernels
-from pymmperf.ops.cross_entropy.head import accumulation_dtype
+from pymmperf.backend.kernels import Kernels, accumulation_dtype
 from pymmperf.ops.cross_entropy.workspace import Workspace
 
 # Smaller probabilities count as 0. They would become denormal numbers, on which CPUs multiply many times slower.
