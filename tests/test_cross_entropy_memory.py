@@ -7,9 +7,9 @@ from torch.utils.checkpoint import checkpoint
 
 from pymmperf import linear_cross_entropy
 from pymmperf._peak_memory import PeakMemory
+from tests.helpers import run_python
 from tests.loss_reference import assert_all_close, exact, problem, relative_error
 
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 MIB = 2**20
 
 
@@ -32,7 +32,13 @@ def assert_rises_at_most(step, most_bytes):
     assert min(rises) <= most_bytes
 
 
-@linux_only
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_resident_memory_in_a_new_process():
+    """In a heap that earlier tests have left full of holes, the same buffers touch more pages."""
+    assert " passed" in run_python("-m", "pytest", "-q", "-m", "resident", "-p", "no:cacheprovider", __file__).stdout
+
+
+@pytest.mark.resident
 @pytest.mark.parametrize(
     "tokens, vocabulary, dtype, options",
     [
@@ -53,7 +59,7 @@ def test_the_workspace_stays_within_the_budget(backend, tokens, vocabulary, dtyp
     assert_rises_at_most(step, hidden.nbytes + weight.nbytes + bias.nbytes + accumulator + 32 * MIB)
 
 
-@linux_only
+@pytest.mark.resident
 @pytest.mark.parametrize("trained", ["weight", "hidden", "nothing"])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_no_second_copy_of_the_head_is_made(backend, trained, autocast):
@@ -70,7 +76,7 @@ def test_no_second_copy_of_the_head_is_made(backend, trained, autocast):
     assert_rises_at_most(step, weight.nbytes * (1.4 if trained == "weight" else 0.4))
 
 
-@linux_only
+@pytest.mark.resident
 def test_sliced_hidden_states_are_not_copied(backend):
     hidden, weight, _, labels = problem((2, 50_000), 256, 10)
     with torch.no_grad():
@@ -80,7 +86,7 @@ def test_sliced_hidden_states_are_not_copied(backend):
     assert hidden.nbytes / 2 > 32 * MIB
 
 
-@linux_only
+@pytest.mark.resident
 def test_the_budget_holds_for_millions_of_tokens(backend):
     hidden, weight, _, labels = problem((2, 2**20), 2, 16)
     with torch.no_grad():
