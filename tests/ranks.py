@@ -137,9 +137,9 @@ def run_tests(names, rank, world_size, folder, device_type):
             print(name, f"{time.monotonic() - start:.1f} s", file=passed)
         if device_type == "cpu" and any_rank_has_too_many_threads():
             break
-    if device_type == "cuda":
-        os._exit(0)  # Taking down every communicator is slow, and tests nothing of ours.
-    dist.destroy_process_group()
+    # Taking down groups is slow, can hang in older torch, and tests nothing of ours. So the launch kills the ranks.
+    (folder / f"{rank}.done").touch()
+    time.sleep(LAUNCH_TIMEOUT_SECONDS)
 
 
 def run_rank(names, rank, world_size, folder, device_type):
@@ -156,7 +156,7 @@ def run_rank(names, rank, world_size, folder, device_type):
 
 
 def run_on_new_ranks(context, names, world_size, folder, device_type):
-    """How many passed on every rank, and whether the ranks then ended of their own accord."""
+    """How many passed on every rank, and whether the ranks then stopped of their own accord."""
     folder.mkdir()
     records = [folder / f"{rank}.passed" for rank in range(world_size)]
     for record in records:
@@ -169,14 +169,15 @@ def run_on_new_ranks(context, names, world_size, folder, device_type):
     try:
         for rank in ranks:
             rank.start()
-        while None in (codes := [rank.exitcode for rank in ranks]) and not any(codes) and time.monotonic() < deadline:
+        while not (is_done := len(list(folder.glob("*.done"))) == world_size) and time.monotonic() < deadline:
+            if not all(rank.is_alive() for rank in ranks):
+                time.sleep(0.5)  # For the other ranks' tracebacks.
+                break
             time.sleep(0.1)
-        if any(codes):
-            time.sleep(0.5)  # For the other ranks' tracebacks.
     finally:
         for rank in ranks:
             rank.kill()
-    return min(len(record.read_text().splitlines()) for record in records), set(codes) == {0}
+    return min(len(record.read_text().splitlines()) for record in records), is_done
 
 
 def a_fork_can_use_the_gpu():

@@ -58,7 +58,7 @@ class Features:
     attentions: None = None
 
 
-if older_torch.IS_2_7:
+if older_torch.FSDP2_MAY_MISS_DATACLASSES:
     older_torch.show_fsdp2_the_tensors_of(Features)
 
 

@@ -58,7 +58,7 @@ def test_the_global_balancer_moves_samples_in_the_recorded_order(device):
     expected = with_one_image_each([row[2] for row in case["out"][rank]])
     for loaded_on in ("cpu", device):
         batches = one_step(global_balancer(iter([moved(with_one_image_each(case["lengths"][rank]), loaded_on)])), 2, 2)
-        assert_same({key: torch.cat([batch[key] for batch in batches]).cpu() for key in expected}, expected)
+        assert_same({key: torch.cat([batch[key].cpu() for batch in batches]) for key in expected}, expected)
 
 
 @on_ranks(2, device=True)
