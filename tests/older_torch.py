@@ -7,7 +7,6 @@ import torch.distributed as dist
 from torch.utils import _pytree as pytree
 
 IS_2_7 = torch.__version__ < "2.8"
-FSDP2_MAY_MISS_DATACLASSES = torch.__version__ < "2.13"  # Seen in 2.7.1 and 2.11.
 
 
 def make_gloo_average():

@@ -1,7 +1,11 @@
 """A model with balanced encoders on gloo ranks, against the stock model running every rank's batch in one process."""
 
 import copy
+import dataclasses
+import itertools
+import warnings
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import pymmperf
+from pymmperf.balance.encoder import fsdp
 from tests.older_torch import IS_2_7
 from tests.ranks import counted_collectives, on_ranks
 from tests.toy_model import (
@@ -69,6 +74,28 @@ def test_fsdp2():
     for unit in (model.image_encoder.block, model.image_encoder, model.audio_encoder.block, model.decoder, model):
         fully_shard(unit)
     train(balanced(model), model, count=8, seed=1)
+
+
+@on_ranks(2)
+def test_a_dataclass_that_an_older_fsdp2_would_not_look_into_is_named():
+    @dataclasses.dataclass
+    class Boxed:
+        rows: torch.Tensor
+
+    class Encoder(torch.nn.Linear):
+        def forward(self, pixels, sizes):
+            return self.box(rows=super().forward(pixels))
+
+    spec = pymmperf.EncoderSpec(inputs={"pixels": pymmperf.Rows()}, sizes="sizes")
+    for box, is_old, is_sharded in itertools.product((Boxed, dict), (True, False), (True, False)):
+        encoder = fully_shard(Encoder(2, 2)) if is_sharded else Encoder(2, 2)
+        encoder.box = box
+        pymmperf.balance_encoder(encoder, spec)
+        with mock.patch.object(fsdp, "MAY_MISS_DATACLASSES", is_old), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            encoder(torch.ones(3, 2), [3])
+        named = [warning for warning in caught if "the output['rows']" in str(warning.message)]
+        assert len(named) == (box is Boxed and is_old and is_sharded)
 
 
 @pytest.mark.skipif(IS_2_7, reason="its hybrid sharding does not run on CPUs")

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from pymmperf import CostModel, EncoderSpec, Rows
+from pymmperf.balance.encoder import fsdp
 from tests import older_torch
 from tests.helpers import gradients
 
@@ -58,7 +59,7 @@ class Features:
     attentions: None = None
 
 
-if older_torch.FSDP2_MAY_MISS_DATACLASSES:
+if fsdp.MAY_MISS_DATACLASSES:
     older_torch.show_fsdp2_the_tensors_of(Features)
 
 

@@ -15,6 +15,7 @@ from pymmperf._eager import run_eagerly
 from pymmperf.balance.encoder.arguments import Arguments, Parameters
 from pymmperf.balance.encoder.backward_scope import BackwardScope
 from pymmperf.balance.encoder.call import Call
+from pymmperf.balance.encoder.fsdp import is_fully_sharded, warn_if_output_is_hidden
 from pymmperf.balance.encoder.inputs import (
     CallForm,
     InputForms,
@@ -49,12 +50,6 @@ class _OutputForm(NamedTuple):
     """For a pipeline's early stages: the output, with empty tensors."""
 
 
-def _is_fully_sharded(module: nn.Module) -> bool:
-    from torch.distributed.fsdp import FSDPModule
-
-    return isinstance(module, FSDPModule)
-
-
 class Runner(Reporting):
     call_type = Call
 
@@ -83,7 +78,7 @@ class Runner(Reporting):
         arguments, call, kind, scope = self._begin(encoder, parameters, args, kwargs)
         with nullcontext() if self.context is None else self.context():
             output = forward(*arguments.args, **arguments.kwargs)
-        return self._finish(output, call, kind, scope)
+        return self._finish(encoder, output, call, kind, scope)
 
     @run_eagerly
     def _begin(
@@ -106,7 +101,7 @@ class Runner(Reporting):
             if name in settings and settings[name] != value:
                 arguments.set(name, value)
         needs_gradient = np.any([form.needs_gradient for form in gathered.forms], axis=0).tolist()
-        if any(needs_gradient) and torch.is_grad_enabled() and _is_fully_sharded(encoder):
+        if any(needs_gradient) and torch.is_grad_enabled() and is_fully_sharded(encoder):
             # FSDP2 has seen the inputs already, and orders its backward collectives by this.
             name = f"under FSDP2, an empty input must require a gradient if others do; requires_grad of {labels}"
             gathered.agreed(lambda form: list(form.needs_gradient), name)
@@ -134,12 +129,13 @@ class Runner(Reporting):
         return [gathered.values[ranks[0]] for ranks in replicas]
 
     @run_eagerly
-    def _finish(self, output: Any, call: Call, kind: Hashable, scope: BackwardScope | None) -> Any:
+    def _finish(self, encoder: nn.Module, output: Any, call: Call, kind: Hashable, scope: BackwardScope | None) -> Any:
         anchors = [] if scope is None else [scope.anchor]
         if self.placement.is_pipelined:
             # A stage may use neither its inputs nor its output here, yet both have a part in the backward pass.
             anchors += [x for _, x in tensors_in([call.received, output]) if x.requires_grad]
         if self.placement.is_pipelined or kind not in self._checked_kinds:
+            warn_if_output_is_hidden(encoder, output)
             output, leaves = self._check_on_all_ranks(call, output)
             if len(self._checked_kinds) >= _MOST_CHECKED_KINDS:
                 self._checked_kinds.clear()

@@ -1,0 +1,33 @@
+"""What a balanced call has to know of FSDP2."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves  # What FSDP2 itself uses; it has no public name.
+
+from pymmperf.balance.encoder.outputs import label_of, tensors_in
+
+MAY_MISS_DATACLASSES = torch.__version__ < "2.13"  # 2.7.1 and 2.11 do.
+
+
+def is_fully_sharded(module: nn.Module) -> bool:
+    from torch.distributed.fsdp import FSDPModule
+
+    return isinstance(module, FSDPModule)
+
+
+def warn_if_output_is_hidden(encoder: nn.Module, output: Any) -> None:
+    """FSDP2 starts a module's backward pass from hooks on its output. Without them it may skip the reduction."""
+    if not (MAY_MISS_DATACLASSES and is_fully_sharded(encoder)):
+        return
+    seen = set(map(id, tree_leaves(output)))
+    if hidden := [path for path, x in tensors_in(output) if x.requires_grad and id(x) not in seen]:
+        warnings.warn(
+            f"FSDP2 in torch {torch.__version__} may not find {label_of(hidden[0])} of {type(encoder).__name__}, "
+            "and would then get its gradients wrong. Return a tuple or a dict, or register the output's class "
+            "with torch.export.register_dataclass.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
