@@ -24,7 +24,7 @@ test-cuda: $(VENV)/triton-installed native
 	PYTHONPATH=$(abspath $(VENV))/triton-site $(BIN)/python -m pytest tests/cuda $(ARGS)
 
 test-pretrained: $(VENV)/dev-installed native
-	$(BIN)/python -m pytest -m pretrained tests/stock/test_pretrained.py $(ARGS)
+	$(BIN)/python -m pytest -m pretrained tests/integrations/transformers/test_pretrained.py $(ARGS)
 
 test-sanitized: $(VENV)/dev-installed
 	tests/scripts/sanitized.sh $(BIN)/python $(ARGS)

@@ -25,7 +25,7 @@ from pymmperf.balance.encoder.placement import Placement
 from pymmperf.balance.encoder.runner import Runner
 from pymmperf.balance.samples.schedule import as_given, plan_schedule
 from pymmperf.cli.patches import PatchGrid
-from pymmperf.comm.groups import separate_group
+from pymmperf.distributed.groups import separate_group
 from pymmperf.integrations.transformers.qwen import describe_vision_encoder, patch_width
 
 _STEPS, _IMAGES_PER_RANK = 8, 4

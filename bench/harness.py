@@ -14,7 +14,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 import pymmperf
-from pymmperf._peak_memory import PeakMemory
+from pymmperf._utils.peak_memory import PeakMemory
 
 
 @dataclass

@@ -25,7 +25,7 @@ from tqdm import tqdm
 from transformers import Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration
 
 import pymmperf
-from pymmperf._peak_memory import PeakMemory
+from pymmperf._utils.peak_memory import PeakMemory
 
 RANKS, TOKENS, IMAGES_PER_RANK, MASKED_SHARE = 2, 256, 3, 0.7
 

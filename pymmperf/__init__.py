@@ -8,7 +8,10 @@ from pymmperf.balance.report import BalanceReport
 from pymmperf.balance.rows import Rows
 from pymmperf.balance.samples import balance_samples
 from pymmperf.balance.samples.media import Media
-from pymmperf.comm.ragged import ragged_all_gather, ragged_split
+from pymmperf.context_parallel.batch import shard_batch
+from pymmperf.context_parallel.sharding import SequenceSharding
+from pymmperf.context_parallel.ulysses import ulysses_attention
+from pymmperf.distributed.ragged import ragged_all_gather, ragged_split
 from pymmperf.integrations.megatron import bind_megatron
 from pymmperf.integrations.transformers import patch_model
 from pymmperf.integrations.transformers.family import Modality, ModelFamily, Tower
@@ -20,9 +23,6 @@ from pymmperf.loss.linear import linear_cross_entropy
 from pymmperf.ops.rank_table import Plan, plan_balance
 from pymmperf.ops.segments import pad_segments, take_segments, unpad_segments
 from pymmperf.ops.zigzag import zigzag_restore, zigzag_shard
-from pymmperf.sequence.batch import shard_batch
-from pymmperf.sequence.sharding import SequenceSharding
-from pymmperf.sequence.ulysses import ulysses_attention
 
 __version__ = "0.1.0"
 

@@ -5,7 +5,7 @@ import torch
 
 import pymmperf
 from pymmperf.ops.cross_entropy import small
-from tests.ranks import Launch
+from tests.support.ranks import Launch
 
 
 @pytest.fixture(autouse=True)

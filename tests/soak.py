@@ -21,10 +21,10 @@ import torch.multiprocessing
 from torch.nn.parallel import DistributedDataParallel
 
 import pymmperf
-from tests import toy_model, toy_samples
-from tests.parallel import test_training as sequence_model
-from tests.parallel.grid import grid
-from tests.parallel.reference import step_loss
+from tests.loss import test_training as sequence_model
+from tests.support import toy_model, toy_samples
+from tests.support.grid import grid
+from tests.support.parallel_reference import step_loss
 
 RANKS, CHECK_EVERY = 4, 10
 SAMPLE_OPTIONS = {

@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 import pymmperf
 from pymmperf.layouts.config import read_layouts
-from tests import tiny_qwen
-from tests.helpers import ROOT
-from tests.ranks import on_ranks
+from tests.support import tiny_qwen
+from tests.support.helpers import ROOT
+from tests.support.ranks import on_ranks
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 NEEDS_RANKS = re.compile("# on four ranks", re.IGNORECASE)

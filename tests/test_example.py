@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from tests.helpers import run_python
+from tests.support.helpers import run_python
 
 
 def test_the_example_trains_every_variant_to_the_same_loss(tmp_path):

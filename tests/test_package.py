@@ -7,9 +7,21 @@ import zipfile
 
 import pymmperf
 from pymmperf.backend import library
-from tests.helpers import ROOT, copy_of_the_project, run_python
+from tests.support.helpers import ROOT, copy_of_the_project, run_python
 
-LAYERS = ["cli", "compat", "integrations", "layouts", "balance", "loss", "sequence", "comm", "ops", "backend"]
+LAYERS = [
+    "cli",
+    "compat",
+    "integrations",
+    "layouts",
+    "balance",
+    "loss",
+    "context_parallel",
+    "distributed",
+    "ops",
+    "backend",
+    "_utils",
+]
 
 
 def test_the_public_names():
@@ -35,14 +47,12 @@ def imported_modules(path):
 def test_imports_point_down_the_layers():
     package = ROOT / "pymmperf"
     assert {path.parent.name for path in package.glob("*/__init__.py")} == set(LAYERS)
-    helpers = {path.stem: path for path in package.glob("_[a-z]*.py")}
-    assert not [name for path in helpers.values() for name in imported_modules(path) if name.startswith("pymmperf")]
     for position, layer in enumerate(LAYERS):
         for path in (package / layer).rglob("*.py"):
             used = {
                 name.partition(".")[2].split(".")[0] for name in imported_modules(path) if name.startswith("pymmperf")
             }
-            assert used <= {*LAYERS[position:], *helpers}, path
+            assert used <= set(LAYERS[position:]), path
 
 
 def test_the_core_has_no_torch_headers():

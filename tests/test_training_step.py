@@ -9,9 +9,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import pymmperf
-from tests.helpers import gradients
-from tests.ranks import on_ranks
-from tests.tiny_qwen import PATCH_WIDTH, assert_same_gradients, make_batch, tiny_model
+from tests.support.helpers import gradients
+from tests.support.ranks import on_ranks
+from tests.support.tiny_qwen import PATCH_WIDTH, assert_same_gradients, make_batch, tiny_model
 
 SMALL, MEDIUM, LARGE, CLIP = (1, 2, 4), (1, 6, 4), (1, 10, 8), (3, 4, 4)
 UNEVEN = [{"images": [LARGE, SMALL, MEDIUM, LARGE]}, {"images": [SMALL]}]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pymmperf.comm.forms import TensorForm
+from pymmperf.distributed.tensor_meta import TensorMeta
 from pymmperf.ops.checks import IntArray, as_int, as_int_array, check_real, check_tensor, checked_total, wrap_dim
 from pymmperf.ops.segments import as_fill
 
@@ -63,7 +63,7 @@ class Rows:
             raise ValueError(f"dim and pad_dim must differ, got {dim} for both")
         return dim, pad_dim
 
-    def form(self, name: str, x: Any, rows: int | None) -> TensorForm:
+    def form(self, name: str, x: Any, rows: int | None) -> TensorMeta:
         """Check that `x` is a tensor, with `rows` rows if they are given."""
         check_tensor(name, x)
         if type(x) not in (Tensor, torch.nn.Parameter) and hasattr(x, "device_mesh"):
@@ -75,7 +75,7 @@ class Rows:
         if rows is not None and x.shape[dim] != rows:
             raise ValueError(f"{name} has shape {list(x.shape)}, but its items have {rows} rows along dim {self.dim}")
         as_fill(self.fill, x.dtype)
-        return TensorForm.of(x, dim, pad_dim)
+        return TensorMeta.of(x, dim, pad_dim)
 
 
 def lengths_of(sizes: IntArray) -> IntArray:

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeAlias
 
-from pymmperf._text_files import read_text
+from pymmperf._utils.text_files import read_text
 
 Row: TypeAlias = tuple[int, list[str]]
 """The line that a row starts on, and its cells."""

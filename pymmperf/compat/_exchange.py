@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pymmperf.balance.rows import Rows
-from pymmperf.comm.forms import needing_gradient, without_rows
-from pymmperf.comm.sizes import SizeExchange
+from pymmperf.distributed.sizes import SizeExchange
+from pymmperf.distributed.tensor_meta import needing_gradient, without_rows
 from pymmperf.ops.checks import IntArray
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from pymmperf.comm.groups import SOLO, GroupLike, resolve_group
+from pymmperf.distributed.groups import SOLO, GroupLike, resolve_group
 from pymmperf.integrations.megatron import GROUP_KEYS
 
 settings = SimpleNamespace()

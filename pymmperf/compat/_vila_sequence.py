@@ -8,16 +8,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pymmperf.comm.collectives import all_gather_equal
-from pymmperf.comm.delivery import positions_of
-from pymmperf.comm.groups import SOLO
-from pymmperf.comm.ragged import ragged_all_gather
 from pymmperf.compat import _host
 from pymmperf.compat._exchange import agree_on_tensors
+from pymmperf.context_parallel.sharding import SequenceSharding
+from pymmperf.distributed.collectives import all_gather_equal
+from pymmperf.distributed.delivery import positions_of
+from pymmperf.distributed.groups import SOLO
+from pymmperf.distributed.ragged import ragged_all_gather
 from pymmperf.loss.modes import make_targets
 from pymmperf.loss.reshard import deal_tokens
 from pymmperf.ops.checks import check_tensor
-from pymmperf.sequence.sharding import SequenceSharding
 
 _IGNORE_INDEX = -100
 

@@ -8,8 +8,8 @@ from weakref import WeakSet
 
 import torch.distributed as dist
 
-from pymmperf.comm.groups import resolve_group, timeout_of
-from pymmperf.comm.sizes import SizeExchange
+from pymmperf.distributed.groups import resolve_group, timeout_of
+from pymmperf.distributed.sizes import SizeExchange
 from pymmperf.layouts import ModuleLayouts
 from pymmperf.layouts.layout import Layout
 

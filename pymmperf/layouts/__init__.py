@@ -16,8 +16,8 @@ from pymmperf.balance.encoder import EncoderBalancer
 from pymmperf.balance.encoder.placement import Placement
 from pymmperf.balance.encoder.runner import Runner
 from pymmperf.balance.encoder.spec import EncoderSpec
-from pymmperf.comm.groups import resolve_group, separate_group
-from pymmperf.comm.sizes import SizeExchange
+from pymmperf.distributed.groups import resolve_group, separate_group
+from pymmperf.distributed.sizes import SizeExchange
 from pymmperf.layouts.config import DECODER, read_layouts
 from pymmperf.layouts.layout import DIMS, Layout, arrange_ranks, own_group_among
 from pymmperf.ops.checks import IntArray

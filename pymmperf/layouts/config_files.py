@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from pymmperf._text_files import read_text
+from pymmperf._utils.text_files import read_text
 
 
 def load_config(path: Path, matters: Callable[[Any], bool]) -> Any:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from pymmperf.comm.groups import device_types, timeout_of
+from pymmperf.distributed.groups import device_types, timeout_of
 from pymmperf.layouts.config import as_sizes, is_size_name
 from pymmperf.ops.checks import IntArray, check_choice
 

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pymmperf._eager import run_eagerly
+from pymmperf._utils.eager import run_eagerly
 from pymmperf.backend.kernels import accumulation_dtype
-from pymmperf.comm.agreement import Claim, agree
-from pymmperf.comm.collectives import all_gather_equal
-from pymmperf.comm.groups import SOLO, GroupLike, resolve_group
+from pymmperf.context_parallel.sharding import SequenceSharding, check_sharding
+from pymmperf.distributed.agreement import Claim, agree
+from pymmperf.distributed.collectives import all_gather_equal
+from pymmperf.distributed.groups import SOLO, GroupLike, resolve_group
 from pymmperf.loss.denominator import Denominator, mean_denominator
 from pymmperf.loss.modes import GLOBAL_MODES, MODES, Targets, make_targets
 from pymmperf.loss.reshard import deal_tokens
@@ -19,7 +20,6 @@ from pymmperf.ops.checks import Integers, as_float, as_int_array, first_true
 from pymmperf.ops.cross_entropy.arguments import checked_settings
 from pymmperf.ops.cross_entropy.chunks import Settings
 from pymmperf.ops.cross_entropy.tokens import label_error
-from pymmperf.sequence.sharding import SequenceSharding, check_sharding
 
 
 class _Checked(NamedTuple):

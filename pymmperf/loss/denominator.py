@@ -8,12 +8,12 @@ import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
-from pymmperf._eager import run_eagerly
-from pymmperf.comm.agreement import Claim, agree
-from pymmperf.comm.groups import GroupLike, resolve_group
+from pymmperf._utils.eager import run_eagerly
+from pymmperf.context_parallel.sharding import SequenceSharding
+from pymmperf.distributed.agreement import Claim, agree
+from pymmperf.distributed.groups import GroupLike, resolve_group
 from pymmperf.loss.modes import MODES, make_targets
 from pymmperf.ops.checks import Integers, check_choice
-from pymmperf.sequence.sharding import SequenceSharding
 
 _Result = TypeVar("_Result")
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from pymmperf._eager import run_eagerly
-from pymmperf.comm.collectives import as_bytes
-from pymmperf.comm.groups import GroupLike
+from pymmperf._utils.eager import run_eagerly
+from pymmperf.distributed.collectives import as_bytes
+from pymmperf.distributed.groups import GroupLike
 from pymmperf.loss.vocabulary import Operands, agree_on_head
 from pymmperf.ops.checks import check_tensor
 from pymmperf.ops.cross_entropy import small

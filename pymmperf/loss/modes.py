@@ -8,9 +8,9 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from pymmperf.context_parallel.documents import document_bounds, shift_labels
 from pymmperf.ops.checks import IntArray, Integers, as_int, check_choice, check_tensor
 from pymmperf.ops.cross_entropy.arguments import check_label_dtype, is_dtensor
-from pymmperf.sequence.documents import document_bounds, shift_labels
 
 MODES = ("micro_batch_mean", "sample_mean", "token_sum", "token_mean", "sqrt_weighted")
 GLOBAL_MODES = ("token_mean", "sqrt_weighted")

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pymmperf.comm import Route
+from pymmperf.context_parallel.sharding import SequenceSharding
+from pymmperf.distributed import Route
 from pymmperf.ops.checks import IntArray
 from pymmperf.ops.rank_table.greedy import dist_sort
-from pymmperf.sequence.sharding import SequenceSharding
 
 
 def deal_tokens(

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pymmperf.comm.agreement import Claim, agree
-from pymmperf.comm.collectives import all_gather_equal
-from pymmperf.comm.groups import SOLO, GroupLike, resolve_group
+from pymmperf.distributed.agreement import Claim, agree
+from pymmperf.distributed.collectives import all_gather_equal
+from pymmperf.distributed.groups import SOLO, GroupLike, resolve_group
 from pymmperf.ops.checks import INT64_MAX, check_tensor
 from pymmperf.ops.cross_entropy.arguments import check_head, is_dtensor
 from pymmperf.ops.cross_entropy.autograd import differentiable_loss

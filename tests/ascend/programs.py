@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from tests.ascend.stand_in import HERE, MODEL_SOURCES
-from tests.helpers import ROOT
+from tests.support.helpers import ROOT
 
 CSRC = ROOT / "csrc"
 SANITIZED = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]

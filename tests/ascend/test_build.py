@@ -13,7 +13,7 @@ import pytest
 from pymmperf.backend import library
 from pymmperf.backend.ascend import build, toolkit
 from pymmperf.backend.library import NativeUnavailableError
-from tests.helpers import ROOT, copy_of_the_project, run_python
+from tests.support.helpers import ROOT, copy_of_the_project, run_python
 
 HOME = Path(os.environ["ASCEND_HOME_PATH"])
 SOCS = {

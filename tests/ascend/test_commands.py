@@ -10,7 +10,7 @@ import torch
 import pymmperf
 from pymmperf.backend import accelerators, flag
 from pymmperf.cli import main
-from tests.helpers import ROOT, run_python
+from tests.support.helpers import ROOT, run_python
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 import pymmperf
 from pymmperf.backend import library
 from pymmperf.backend.ascend import build
-from tests.helpers import assert_same_bits
-from tests.loss_reference import assert_all_close, exact, loss_and_gradients, problem
+from tests.support.helpers import assert_same_bits
+from tests.support.loss_reference import assert_all_close, exact, loss_and_gradients, problem
 
 native = torch.ops.pymmperf_native
 runtime = ctypes.CDLL("libascendcl.so")

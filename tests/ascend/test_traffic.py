@@ -4,7 +4,7 @@ import pytest
 
 from tests.ascend.programs import CHIPS, Program
 from tests.ascend.traffic import by_core, table_row, worst
-from tests.helpers import ROOT
+from tests.support.helpers import ROOT
 
 
 @pytest.fixture(scope="module")

@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 
 from pymmperf.compat.mindspeed import data_balance as balance
-from tests.compat.hosts import configured
-from tests.helpers import golden
-from tests.parallel.grid import mixed_backends
-from tests.ranks import on_ranks
-from tests.test_balance_samples import from_all_ranks, text
-from tests.toy_samples import IMAGE, PAD, VIDEO, assert_same, collate
+from tests.balance.test_balance_samples import from_all_ranks, text
+from tests.support.grid import mixed_backends
+from tests.support.helpers import golden
+from tests.support.hosts import configured
+from tests.support.ranks import on_ranks
+from tests.support.toy_samples import IMAGE, PAD, VIDEO, assert_same, collate
 
 CONFIG = {"image_encoder": {"tp": 2, "cp": 1, "pp": 1}, "img_context_token_id": 50}
 GLOBAL, MICRO, OURS = balance.SORTING_ALGO_FUNC

@@ -9,7 +9,7 @@ import torch
 
 from pymmperf.compat import mindspeed, vila
 from pymmperf.compat.mindspeed import chunkloss, data_balance, hetero_parallel, utils
-from tests.helpers import run_python
+from tests.support.helpers import run_python
 
 HOST = {
     "mindspeed_mm/utils/utils.py": """

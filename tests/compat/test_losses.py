@@ -17,12 +17,12 @@ from pymmperf.compat.mindspeed import chunkloss
 from pymmperf.compat.mindspeed._model_losses import Losses
 from pymmperf.compat.mindspeed.communications import split_forward_gather_backward_with_cp
 from pymmperf.compat.mindspeed.transformers_model import TransformersModel
-from tests.compat.hosts import configured
-from tests.helpers import golden, gradients
-from tests.parallel.grid import grid, mixed_backends
-from tests.ranks import on_ranks
-from tests.stock.models import shard_by_block
-from tests.tiny_qwen import make_batch, tiny_model
+from tests.support.grid import grid, mixed_backends
+from tests.support.helpers import golden, gradients
+from tests.support.hosts import configured
+from tests.support.ranks import on_ranks
+from tests.support.stock_models import shard_by_block
+from tests.support.tiny_qwen import make_batch, tiny_model
 
 RECORDED, LOSSES = golden("loss"), Losses()
 MODES = list(RECORDED["single"])

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 
 from pymmperf.compat.mindspeed import communications, utils
-from tests.compat.hosts import configured
-from tests.helpers import golden
-from tests.parallel.grid import mixed_backends
-from tests.ranks import counted_collectives, on_ranks
+from tests.support.grid import mixed_backends
+from tests.support.helpers import golden
+from tests.support.hosts import configured
+from tests.support.ranks import counted_collectives, on_ranks
 
 balance_rows = utils.EncoderBalanceComm.apply
 

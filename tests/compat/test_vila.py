@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 from pymmperf.compat import vila
-from tests.compat.hosts import configured
-from tests.parallel.grid import mixed_backends
-from tests.ranks import on_ranks
+from tests.support.grid import mixed_backends
+from tests.support.hosts import configured
+from tests.support.ranks import on_ranks
 
 X = -100
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.helpers import gradients
+from tests.support.helpers import gradients
 
 
 def moved(tree, device):

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from pymmperf import linear_cross_entropy
 from pymmperf.backend.cuda import softmax
 from pymmperf.ops.cross_entropy import chunks, default_workspace_bytes, head, small, wide_product
-from tests.loss_reference import exact, loss_and_gradients, problem, relative_error
+from tests.support.loss_reference import exact, loss_and_gradients, problem, relative_error
 
 TOKENS, WIDTH, VOCABULARY = 16_384, 3584, 152_064
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.helpers import run_python
+from tests.support.helpers import run_python
 
 CAPABILITIES = (80, 90)
 

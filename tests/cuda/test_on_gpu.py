@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import pymmperf
-from tests.loss_reference import assert_all_close, exact, loss_and_gradients, problem
+from tests.support.loss_reference import assert_all_close, exact, loss_and_gradients, problem
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -12,8 +12,9 @@ from torch.distributed.fsdp import fully_shard
 
 import pymmperf
 from pymmperf import SequenceSharding, causal_lm_loss, linear_cross_entropy, ragged_all_gather, ragged_split
-from pymmperf.comm import Route
-from tests import toy_model
+from pymmperf.distributed import Route
+from tests.balance.test_balance_encoder import LARGE, SMALL, balanced, ddp
+from tests.balance.test_balance_samples import FILL, Net, numbers_by_rank
 from tests.cuda.on_device import (
     assert_follows_one_process,
     assert_same_gradients_and_step,
@@ -22,15 +23,14 @@ from tests.cuda.on_device import (
     moved,
     neighbours,
 )
-from tests.helpers import assert_same_bits
-from tests.loss_reference import exact, loss_and_gradients, problem
-from tests.parallel import test_training
-from tests.parallel.reference import assert_close, averaged, samples_of, step_loss
-from tests.ranks import counted_collectives, on_ranks
-from tests.test_balance_encoder import LARGE, SMALL, balanced, ddp
-from tests.test_balance_samples import FILL, Net, numbers_by_rank
-from tests.test_layouts import laid_out, modules_and_layouts
-from tests.toy_samples import TOKEN_IDS, assert_same, collate
+from tests.layouts.test_layouts import laid_out, modules_and_layouts
+from tests.loss import test_training
+from tests.support import toy_model
+from tests.support.helpers import assert_same_bits
+from tests.support.loss_reference import exact, loss_and_gradients, problem
+from tests.support.parallel_reference import assert_close, averaged, samples_of, step_loss
+from tests.support.ranks import counted_collectives, on_ranks
+from tests.support.toy_samples import TOKEN_IDS, assert_same, collate
 
 
 @on_ranks(2, 4, device=True)

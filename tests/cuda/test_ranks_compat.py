@@ -7,15 +7,15 @@ import torch.nn.functional as F
 from pymmperf.compat import vila
 from pymmperf.compat.mindspeed import chunkloss, data_balance, hetero_parallel, utils
 from pymmperf.compat.mindspeed._model_losses import Losses
-from tests.compat import encoders
-from tests.compat.hosts import configured
 from tests.compat.test_data_balance import MICRO, global_balancer, one_step, own_images, with_one_image_each
 from tests.cuda.on_device import from_device, moved, neighbours
-from tests.helpers import golden
-from tests.loss_reference import problem
-from tests.parallel.reference import assert_close, averaged, shard_positions
-from tests.ranks import on_ranks
-from tests.toy_samples import assert_same
+from tests.support import compat_encoders as encoders
+from tests.support.helpers import golden
+from tests.support.hosts import configured
+from tests.support.loss_reference import problem
+from tests.support.parallel_reference import assert_close, averaged, shard_positions
+from tests.support.ranks import on_ranks
+from tests.support.toy_samples import assert_same
 
 
 @on_ranks(4, device=True)

@@ -8,9 +8,9 @@ pytest.importorskip("transformers", minversion="5.27")
 
 from pymmperf import patch_model
 from tests.cuda.on_device import assert_follows_one_process, mesh_of_all_ranks, moved, neighbours
-from tests.ranks import on_ranks
-from tests.stock.models import shard_by_block, tiny
-from tests.stock.reference import batches_of, ddp
+from tests.support.ranks import on_ranks
+from tests.support.stock_models import shard_by_block, tiny
+from tests.support.stock_reference import batches_of, ddp
 
 # One replica has only text, then both have, and then each has one kind of media.
 STEPS = [[{}, {"images": 3}], [{}, {}], [{"images": 2}, {"videos": 1}]]

@@ -1,6 +1,6 @@
 """bench/run_on_gpu.sh runs these tests with whatever Python a GPU's machine has."""
 
-from tests.helpers import run_python
+from tests.support.helpers import run_python
 
 _WITHOUT_OPTIONAL_PACKAGES = """
 import sys, pytest

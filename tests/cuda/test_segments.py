@@ -7,7 +7,7 @@ import torch
 
 import pymmperf
 from pymmperf.backend.cuda import segments
-from tests.helpers import assert_same_bits
+from tests.support.helpers import assert_same_bits
 
 DTYPES = [
     *(torch.bool, torch.uint8, torch.float8_e4m3fn, torch.int16, torch.bfloat16, torch.float16, torch.float32),

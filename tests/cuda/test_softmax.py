@@ -9,7 +9,14 @@ from pymmperf import causal_lm_loss, linear_cross_entropy
 from pymmperf.backend.cuda import softmax
 from pymmperf.cli.selftest import child
 from pymmperf.cli.selftest.subject import Subject
-from tests.loss_reference import assert_all_close, exact, loss_and_gradients, plain_loss, problem, relative_error
+from tests.support.loss_reference import (
+    assert_all_close,
+    exact,
+    loss_and_gradients,
+    plain_loss,
+    problem,
+    relative_error,
+)
 
 FLOATS = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64], ids=str)
 EVERY_OPTION = {"softcap": 4.0, "z_loss": 0.01, "label_smoothing": 0.1}

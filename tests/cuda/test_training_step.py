@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import pymmperf
-from tests.helpers import gradients
-from tests.loss_reference import assert_all_close
+from tests.support.helpers import gradients
+from tests.support.loss_reference import assert_all_close
 
 WIDTH, VOCABULARY, TOKENS = 16, 83, 12
 

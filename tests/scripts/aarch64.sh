@@ -39,4 +39,4 @@ COMPILER
 chmod +x "$folder/python" "$folder/g++"
 export CXX=$folder/g++ PYTHONPATH=$PWD:$folder/site PYMMPERF_CACHE_DIR=$folder/cache PROPERTY_EXAMPLES=20
 "$folder/python" -m pymmperf build
-exec "$folder/python" -m pytest tests/properties tests/test_{cpu_kernels,segments,zigzag,rank_table}.py "${@:2}"
+exec "$folder/python" -m pytest tests/ops/properties tests/ops/test_{cpu_kernels,segments,zigzag,rank_table}.py "${@:2}"

@@ -1,6 +1,6 @@
 """That the sanitized run can fail. sanitized.sh names this file; pytest does not find it by itself."""
 
-from tests.helpers import run_python
+from tests.support.helpers import run_python
 
 # A tensor that claims twice the memory that it has, which no argument check can see.
 LYING_TENSOR = """

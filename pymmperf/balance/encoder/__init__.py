@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import nn
 
-from pymmperf._overrides import Override, forward_like
+from pymmperf._utils.overrides import Override, forward_like
 from pymmperf.balance.encoder.arguments import Parameters, innermost_module
 from pymmperf.balance.encoder.placement import Placement
 from pymmperf.balance.encoder.runner import Runner
 from pymmperf.balance.encoder.spec import EncoderSpec
 from pymmperf.balance.report import BalanceReport
-from pymmperf.comm.groups import GroupLike, separate_group, warn_if_too_early
+from pymmperf.distributed.groups import GroupLike, separate_group, warn_if_too_early
 
 _HANDLE = "_pymmperf_balancer"
 

@@ -14,9 +14,9 @@ from pymmperf.balance.encoder.placement import Placement
 from pymmperf.balance.encoder.spec import EncoderSpec
 from pymmperf.balance.report import BalanceReport
 from pymmperf.balance.rows import Rows, lengths_of
-from pymmperf.comm.delivery import Cut, Trip
-from pymmperf.comm.forms import TensorForm, blank_like, needing_gradient, resized, without_rows
-from pymmperf.comm.groups import current_device
+from pymmperf.distributed.delivery import Cut, Trip
+from pymmperf.distributed.groups import current_device
+from pymmperf.distributed.tensor_meta import TensorMeta, dummy_like, needing_gradient, resized, without_rows
 from pymmperf.ops.checks import IntArray
 
 
@@ -94,7 +94,7 @@ class Call:
         """Encoders refuse empty input, and DDP and FSDP2 need every rank to use every parameter."""
         if rows.pad_dim is not None:
             empty = resized(empty, rows.pad_dim, width or int(lengths_of(size)[0]))
-        return torch.cat([empty, blank_like(empty, rows.dim, int(rows.counts("the blank item", size)[0]))], rows.dim)
+        return torch.cat([empty, dummy_like(empty, rows.dim, int(rows.counts("the blank item", size)[0]))], rows.dim)
 
     def _describe_sizes(self, arguments: Arguments, sizes: IntArray) -> None:
         spec, form = self._spec, self.forms.sizes
@@ -113,7 +113,7 @@ class Call:
             else:
                 arguments.set(key, make(as_tensor()))
 
-    def check_output(self, output: Any) -> tuple[list[Leaf], list[TensorForm]]:
+    def check_output(self, output: Any) -> tuple[list[Leaf], list[TensorMeta]]:
         leaves, forms, fields = find_leaves(self._spec, output), [], list(self._spec.output_fields.values())
         for leaf in leaves:
             rows, expected = fields[leaf.field], int(self.items.output_rows[leaf.field, self.encoded].sum())

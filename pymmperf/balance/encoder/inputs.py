@@ -11,16 +11,16 @@ from pymmperf.balance.costs import FloatArray, costs_of
 from pymmperf.balance.encoder.arguments import Arguments
 from pymmperf.balance.encoder.spec import EncoderSpec
 from pymmperf.balance.rows import read_sizes
-from pymmperf.comm.forms import TensorForm
-from pymmperf.comm.sizes import Gathered
+from pymmperf.distributed.sizes import Gathered
+from pymmperf.distributed.tensor_meta import TensorMeta
 from pymmperf.ops.checks import IntArray, check_tensor
 
 
 class InputForms(NamedTuple):
-    tensors: tuple[TensorForm | None, ...]
+    tensors: tuple[TensorMeta | None, ...]
     size_shape: tuple[int, ...]
     """Of one item's size: () for a length, (k,) for a grid."""
-    sizes: TensorForm | None
+    sizes: TensorMeta | None
     """Of the argument with the sizes, if that is a tensor."""
 
 
@@ -62,7 +62,7 @@ def describe_inputs(spec: EncoderSpec, arguments: Arguments) -> tuple[InputForms
     if spec.split_slices and len(sizes):
         units, slices = np.column_stack([slices, sizes[:, 1:]]), sizes[:, 0]
 
-    forms: list[TensorForm | None] = []
+    forms: list[TensorMeta | None] = []
     widths, columns = [], [sizes, costs_of(spec.cost, units).view(np.int64)]
     for index, (label, x, rows) in enumerate(zip(labels, tensors, spec.inputs.values(), strict=True)):
         columns.append(rows.counts(label, units))
@@ -82,7 +82,7 @@ def describe_inputs(spec: EncoderSpec, arguments: Arguments) -> tuple[InputForms
     columns += [rows.counts(f"the output {key}".strip(), units) for key, rows in spec.output_fields.items()]
 
     given = None if spec.sizes_key is None else arguments.get(spec.sizes_key)
-    sizes_form = TensorForm(given.dtype, (), given.device.type) if isinstance(given, Tensor) else None
+    sizes_form = TensorMeta(given.dtype, (), given.device.type) if isinstance(given, Tensor) else None
     size_shape = sizes.shape[1:] if len(sizes) else tuple(getattr(given, "shape", ())[1:])
     return InputForms(tuple(forms), size_shape, sizes_form), np.append(widths, np.column_stack(columns))
 
@@ -148,7 +148,7 @@ def agree_on_forms(spec: EncoderSpec, labels: list[str], gathered: Gathered, ear
     if earlier is None:
         offer = max(offers, key=lambda forms: len(forms.tensors[0].shape))
         size_shape = np.shape(spec.multiple_of if spec.blank is None else spec.blank) or offer.size_shape
-        sizes = offer.sizes or TensorForm(torch.int64, (), offer.tensors[0].device_type)
+        sizes = offer.sizes or TensorMeta(torch.int64, (), offer.tensors[0].device_type)
         return InputForms(offer.tensors, size_shape, sizes._replace(dtype=torch.int64))
     # An empty tensor of the usual shape is newer evidence of the dtype.
     usual = [forms for forms in offers if forms.tensors[0].shape == getattr(earlier.tensors[0], "shape", None)]

@@ -9,8 +9,8 @@ import numpy as np
 import torch.distributed as dist
 
 from pymmperf.balance.costs import FloatArray, as_integer_costs
-from pymmperf.comm.delivery import Delivery, Parcels, Trip
-from pymmperf.comm.sizes import SizeExchange
+from pymmperf.distributed.delivery import Delivery, Parcels, Trip
+from pymmperf.distributed.sizes import SizeExchange
 from pymmperf.ops.checks import IntArray
 from pymmperf.ops.lengths import starts_of
 from pymmperf.ops.rank_table import plan_balance

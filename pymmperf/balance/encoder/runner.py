@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.module_tracker import ModuleTracker
 
-from pymmperf._eager import run_eagerly
+from pymmperf._utils.eager import run_eagerly
 from pymmperf.balance.encoder.arguments import Arguments, Parameters
 from pymmperf.balance.encoder.backward_scope import BackwardScope
 from pymmperf.balance.encoder.call import Call
@@ -28,9 +28,9 @@ from pymmperf.balance.encoder.outputs import Leaf, Path, label_of, map_tensors, 
 from pymmperf.balance.encoder.placement import Placement
 from pymmperf.balance.encoder.spec import EncoderSpec
 from pymmperf.balance.report import Reporting
-from pymmperf.comm.forms import TensorForm, main_device, needing_gradient
-from pymmperf.comm.groups import device_types
-from pymmperf.comm.sizes import Gathered
+from pymmperf.distributed.groups import device_types
+from pymmperf.distributed.sizes import Gathered
+from pymmperf.distributed.tensor_meta import TensorMeta, main_device, needing_gradient
 from pymmperf.ops.checks import IntArray
 from pymmperf.ops.rank_table.balance import as_tolerance
 
@@ -40,7 +40,7 @@ _counters: WeakKeyDictionary[Any, Iterator[int]] = WeakKeyDictionary()
 
 class _LeafForm(NamedTuple):
     field: int
-    tensor: TensorForm
+    tensor: TensorMeta
     needs_gradient: bool
 
 

@@ -8,8 +8,8 @@ from pymmperf.balance.report import Reporting
 from pymmperf.balance.samples.media import STANDARD_MEDIA, Media
 from pymmperf.balance.samples.options import Options
 from pymmperf.balance.samples.steps import Steps
-from pymmperf.comm.groups import GroupLike, resolve_group, warn_if_too_early
-from pymmperf.comm.sizes import SizeExchange
+from pymmperf.distributed.groups import GroupLike, resolve_group, warn_if_too_early
+from pymmperf.distributed.sizes import SizeExchange
 from pymmperf.ops.checks import as_int
 from pymmperf.ops.rank_table.balance import as_tolerance
 

@@ -26,8 +26,8 @@ from pymmperf.balance.samples.options import (
     Options,
 )
 from pymmperf.balance.samples.padding import find_padding
-from pymmperf.comm.delivery import row_bytes
-from pymmperf.comm.forms import TensorForm
+from pymmperf.distributed.delivery import row_bytes
+from pymmperf.distributed.tensor_meta import TensorMeta
 from pymmperf.ops.checks import IntArray, check_tensor
 
 _BYTES_PER_TOKEN = 24  # An id, a mask and a label in int64.
@@ -43,7 +43,7 @@ class Reading(NamedTuple):
     kind: str
     container: str
     """"tensor", "array", "list", "tuple" or "objects", which is an array that no tensor can hold."""
-    form: TensorForm | None = None
+    form: TensorMeta | None = None
 
     def __str__(self) -> str:
         return f"per {self.kind}, {self.form or f'a {self.container}'}"
@@ -159,7 +159,7 @@ class Batch:
         return readings
 
     @staticmethod
-    def _check_media_field(field: str, rows: Rows, value: Any, expected: int) -> TensorForm | None:
+    def _check_media_field(field: str, rows: Rows, value: Any, expected: int) -> TensorMeta | None:
         if isinstance(value, Tensor):
             return rows.form(field, value, expected)
         if len(value) != expected:
@@ -175,7 +175,7 @@ class Batch:
                     f"{name} describes a packed batch, which must be one row with no padding, before and after "
                     f"balancing; {IDS} has shape {list(both)}"
                 )
-            return (Reading(PACK, container, TensorForm.of(value, 0) if isinstance(value, Tensor) else None),)
+            return (Reading(PACK, container, TensorMeta.of(value, 0) if isinstance(value, Tensor) else None),)
         shape = tuple(value.shape) if isinstance(value, Tensor) else (len(value),)
         free_dims = {
             TOKEN: (0, 1) if shape[:2] == both else None,
@@ -191,7 +191,7 @@ class Batch:
         else:
             kinds = list(free_dims)
         found = tuple(
-            Reading(kind, container, TensorForm.of(value, *dims) if isinstance(value, Tensor) else None)
+            Reading(kind, container, TensorMeta.of(value, *dims) if isinstance(value, Tensor) else None)
             for kind in kinds
             if (dims := free_dims[kind]) is not None
         )

@@ -11,7 +11,7 @@ from pymmperf.balance.samples.options import Options
 from pymmperf.balance.samples.schedule import Schedule
 from pymmperf.balance.samples.schema import Schema
 from pymmperf.balance.samples.transport import move_samples
-from pymmperf.comm.sizes import SizeExchange
+from pymmperf.distributed.sizes import SizeExchange
 from pymmperf.ops.checks import IntArray
 
 _COLUMNS = 4

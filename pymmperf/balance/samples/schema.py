@@ -10,8 +10,8 @@ from torch import Tensor
 
 from pymmperf.balance.samples.batch import BatchForm, Path, Reading, Sample, name_of
 from pymmperf.balance.samples.options import IDS, LABELS, MASK, MEDIA, PACK, POSITION, SAMPLE, SLOTS, TOKEN, Options
-from pymmperf.comm.forms import FREE, TensorForm, resized
-from pymmperf.comm.groups import current_device
+from pymmperf.distributed.groups import current_device
+from pymmperf.distributed.tensor_meta import FREE, TensorMeta, resized
 from pymmperf.ops.segments import as_fill, pad_segments
 
 _FILLER_TOKENS = 2  # Shifting the labels leaves one.
@@ -151,7 +151,7 @@ class Schema:
             parts = [resized(part, pad_dim, width, self._fill(path)) for part in parts]
         return torch.cat([part.to(current_device(form.device_type)) for part in parts], dim)
 
-    def _stack(self, path: Path, form: TensorForm, values: list[Any]) -> Tensor:
+    def _stack(self, path: Path, form: TensorMeta, values: list[Any]) -> Tensor:
         """Padded on the right in every dim."""
         shapes = [value.shape for value in values if value is not None] or [self.sample_shapes[path]]
         shape = map(max, zip(*shapes, strict=True))
@@ -161,7 +161,7 @@ class Schema:
                 stacked[index][tuple(slice(size) for size in value.shape)] = value
         return stacked
 
-    def _pad_tokens(self, path: Path, form: TensorForm, values: list[Any], lengths: list[int], least: int) -> Tensor:
+    def _pad_tokens(self, path: Path, form: TensorMeta, values: list[Any], lengths: list[int], least: int) -> Tensor:
         dim, fill, multiple = form.shape.index(FREE), self._fill(path), self._options.pad_to_multiple
         none = _full(form, dim, 0, fill)
         parts = [
@@ -173,7 +173,7 @@ class Schema:
         return pad_segments(torch.cat([none, *parts], dim), lengths, dim=dim, length=length, side=side, fill=fill)
 
 
-def _full(form: TensorForm, dim: int, tokens: int, fill: Any) -> Tensor:
+def _full(form: TensorMeta, dim: int, tokens: int, fill: Any) -> Tensor:
     """One sample's part of a per-token field whose samples are at `dim`."""
     return form.empty().new_full((*form.shape[:dim], tokens, *form.shape[dim + 2 :]), fill)
 

@@ -12,7 +12,7 @@ from pymmperf.balance.samples.options import PACK, Options
 from pymmperf.balance.samples.pool import Pool, Step
 from pymmperf.balance.samples.prefetch import Prefetcher
 from pymmperf.balance.samples.schedule import Schedule, as_given, plan_schedule, plan_whole_batches
-from pymmperf.comm.sizes import SizeExchange
+from pymmperf.distributed.sizes import SizeExchange
 from pymmperf.ops.rank_table.balance import turns_of
 
 _END = object()

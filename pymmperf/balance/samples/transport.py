@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from pymmperf.balance.samples.batch import Sample, name_of
-from pymmperf.comm import Route, SizeExchange
-from pymmperf.comm.collectives import as_bytes
-from pymmperf.comm.groups import current_device
+from pymmperf.distributed import Route, SizeExchange
+from pymmperf.distributed.collectives import as_bytes
+from pymmperf.distributed.groups import current_device
 from pymmperf.ops.checks import IntArray
 
 _ALIGNMENT = 16  # Enough for a view of any dtype.

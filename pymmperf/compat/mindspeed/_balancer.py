@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pymmperf.comm import Route
-from pymmperf.comm.ragged import ragged_all_gather
 from pymmperf.compat import _host
 from pymmperf.compat._exchange import agree_on_tensors
 from pymmperf.compat.mindspeed._sorting import SORTING_ALGO_FUNC, as_rows, make_table, read_buckets
+from pymmperf.distributed import Route
+from pymmperf.distributed.ragged import ragged_all_gather
 
 PLACES = "balance_data_mapping_index"
 VIDEO_KEYS = {"pixel_values": "pixel_values_videos", "image_grid_thw": "video_grid_thw"}

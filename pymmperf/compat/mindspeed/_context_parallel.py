@@ -7,12 +7,12 @@ import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
-from pymmperf.comm.groups import resolve_group
 from pymmperf.compat.mindspeed._packed import hosts_sequence_ends, packed_sharding
+from pymmperf.context_parallel.sharding import SequenceSharding
+from pymmperf.distributed.groups import resolve_group
 from pymmperf.layouts.layout import own_group_among
 from pymmperf.ops.checks import as_int, check_tensor, wrap_dim
 from pymmperf.ops.zigzag import zigzag_restore
-from pymmperf.sequence.sharding import SequenceSharding
 
 _own = SimpleNamespace(size=None, group=None)
 

@@ -17,11 +17,11 @@ from pymmperf.balance.encoder.placement import Placement
 from pymmperf.balance.encoder.runner import Runner
 from pymmperf.balance.encoder.spec import EncoderSpec
 from pymmperf.balance.rows import Rows, lengths_of
-from pymmperf.comm.delivery import Trip
-from pymmperf.comm.groups import resolve_group, separate_group
-from pymmperf.comm.sizes import SizeExchange
 from pymmperf.compat import _host
 from pymmperf.compat.mindspeed._states import change_parallel_state, stored_state, using_state
+from pymmperf.distributed.delivery import Trip
+from pymmperf.distributed.groups import resolve_group, separate_group
+from pymmperf.distributed.sizes import SizeExchange
 from pymmperf.layouts.config import DECODER
 from pymmperf.layouts.layout import DIMS, own_group_among
 from pymmperf.ops.checks import IntArray

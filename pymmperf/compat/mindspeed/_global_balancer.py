@@ -19,11 +19,11 @@ from pymmperf.balance.samples.media import STANDARD_MEDIA
 from pymmperf.balance.samples.options import Options
 from pymmperf.balance.samples.pool import Pool
 from pymmperf.balance.samples.schema import Schema, nested
-from pymmperf.comm.sizes import SizeExchange
 from pymmperf.compat import _host
 from pymmperf.compat.mindspeed._balancer import PLACES, VIDEO_KEYS, ImageDataBalance
 from pymmperf.compat.mindspeed._micro_batches import PrefetchMicroBatchIterator
 from pymmperf.compat.mindspeed._sorting import run_algorithm
+from pymmperf.distributed.sizes import SizeExchange
 from pymmperf.layouts.config import is_size_name, read_layouts
 from pymmperf.layouts.config_files import load_config
 from pymmperf.ops.checks import as_int

@@ -13,13 +13,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pymmperf.balance.rows import Rows, lengths_of, read_sizes
-from pymmperf.comm import Route
-from pymmperf.comm.forms import blank_like
-from pymmperf.comm.groups import apart_from_ddp
 from pymmperf.compat import _host
 from pymmperf.compat._exchange import agree_on_tensors
 from pymmperf.compat.mindspeed._balancer import PLACES, VIDEO_KEYS, ImageDataBalance
 from pymmperf.compat.mindspeed._sorting import run_algorithm
+from pymmperf.distributed import Route
+from pymmperf.distributed.groups import apart_from_ddp
+from pymmperf.distributed.tensor_meta import dummy_like
 from pymmperf.ops.checks import IntArray, as_float
 from pymmperf.ops.rank_table.balance import sum_by_rank
 
@@ -82,7 +82,7 @@ class MBSImageDataBalance(ImageDataBalance):
         if self._blank_when_idle:
             rows_by_rank[np.bincount(destinations, minlength=group.size()) == 0] = 1
             if len(grid) == 0:
-                pixels = torch.cat([pixels, blank_like(pixels, 0, self._merge**2)])
+                pixels = torch.cat([pixels, dummy_like(pixels, 0, self._merge**2)])
                 grid = grid.new_tensor([[1, self._merge, self._merge]])
         self._latest = [_OpenPlan(route, feature_rows, rows_by_rank, [weakref.ref(pixels), weakref.ref(grid)])]
         self._open += self._latest

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pymmperf.comm.collectives import all_gather_equal
 from pymmperf.compat import _host
 from pymmperf.compat.mindspeed.chunkloss import calculate_chunk_size, workspace_for
 from pymmperf.compat.mindspeed.communications import cp_sharding
+from pymmperf.context_parallel.documents import document_bounds, shift_labels
+from pymmperf.distributed.collectives import all_gather_equal
 from pymmperf.loss.causal import causal_lm_loss
 from pymmperf.ops.checks import check_choice, check_tensor
-from pymmperf.sequence.documents import document_bounds, shift_labels
 
 _STEP_COUNT = "avg_per_step_token_num"
 LOSS_KEYWORDS = ("cu_seqlens", _STEP_COUNT)

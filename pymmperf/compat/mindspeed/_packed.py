@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from pymmperf.backend.flag import requested_backend
-from pymmperf.comm.groups import resolve_group
+from pymmperf.context_parallel.orders import divide_sequence
+from pymmperf.context_parallel.sharding import SequenceSharding
+from pymmperf.distributed.groups import resolve_group
 from pymmperf.ops.checks import IntArray, Integers, as_int, as_int_array, check_tensor, checked_total, wrap_dim
 from pymmperf.ops.lengths import starts_of
 from pymmperf.ops.segments import as_fill, take_segments
-from pymmperf.sequence.orders import divide_sequence
-from pymmperf.sequence.sharding import SequenceSharding
 
 
 def hosts_sequence_ends() -> Any:

@@ -6,9 +6,9 @@ import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
-from pymmperf.comm import Route
-from pymmperf.comm.groups import apart_from_ddp, resolve_group
 from pymmperf.compat._exchange import agree_on_tensors
+from pymmperf.distributed import Route
+from pymmperf.distributed.groups import apart_from_ddp, resolve_group
 from pymmperf.ops.checks import IntArray, first_true
 from pymmperf.ops.rank_table import dist_sort
 

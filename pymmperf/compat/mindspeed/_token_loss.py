@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from pymmperf.comm.collectives import all_gather_equal
 from pymmperf.compat import _host
+from pymmperf.distributed.collectives import all_gather_equal
 
 
 def compute_token_level_loss(loss_dict: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:

@@ -7,12 +7,15 @@ import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
-from pymmperf._eager import run_eagerly
-from pymmperf.comm.forms import TensorForm
-from pymmperf.comm.groups import resolve_group
-from pymmperf.comm.sizes import SizeExchange
+from pymmperf._utils.eager import run_eagerly
 from pymmperf.compat import _host
 from pymmperf.compat.mindspeed._packed import hosts_sequence_ends, packed_bounds
+from pymmperf.context_parallel import ulysses
+from pymmperf.context_parallel.division import Division
+from pymmperf.context_parallel.sharding import SequenceSharding
+from pymmperf.distributed.groups import resolve_group
+from pymmperf.distributed.sizes import SizeExchange
+from pymmperf.distributed.tensor_meta import TensorMeta
 from pymmperf.ops.checks import (
     IntArray,
     Integers,
@@ -24,9 +27,6 @@ from pymmperf.ops.checks import (
     wrap_dim,
 )
 from pymmperf.ops.lengths import near_equal_sizes
-from pymmperf.sequence import ulysses
-from pymmperf.sequence.division import Division
-from pymmperf.sequence.sharding import SequenceSharding
 
 _ORDERS = {"ulysses_cp_algo": "contiguous", "megatron_cp_algo": "zigzag", "hybrid_cp_algo": "hybrid"}
 
@@ -69,7 +69,7 @@ def _shard_sizes(x: Tensor, dim: int, sizes: Integers | None, group: dist.Proces
 
     def describe() -> tuple[Any, list[int]]:
         length = _length(x, dim)
-        return TensorForm.of(x, *range(x.dim())), [length, *np.delete(x.shape, dim)]
+        return TensorMeta.of(x, *range(x.dim())), [length, *np.delete(x.shape, dim)]
 
     gathered = SizeExchange(group).gather_with_form(describe)
     gathered.agreed(str, "input_")

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from pymmperf._eager import run_eagerly
-from pymmperf.comm.ragged import join_ragged, ragged_all_gather, ragged_split
+from pymmperf._utils.eager import run_eagerly
 from pymmperf.compat import _host
 from pymmperf.compat.mindspeed._crossing import crossing_of, prepare
 from pymmperf.compat.mindspeed._states import (
@@ -20,6 +19,7 @@ from pymmperf.compat.mindspeed._states import (
     initial_modules_mpu,
     parallel_config_extract,
 )
+from pymmperf.distributed.ragged import join_ragged, ragged_all_gather, ragged_split
 from pymmperf.layouts.config import DECODER
 from pymmperf.ops.checks import as_int_array, check_tensor, wrap_dim
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from pymmperf.comm.groups import GroupLike, resolve_group, warn_if_too_early
+from pymmperf.distributed.groups import GroupLike, resolve_group, warn_if_too_early
 from pymmperf.integrations.transformers.census import Census
 from pymmperf.integrations.transformers.family import ModelFamily, resolve
 from pymmperf.integrations.transformers.forward import runs_forward_of

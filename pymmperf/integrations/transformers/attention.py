@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pymmperf._overrides import Override
-from pymmperf.sequence.sharding import SequenceSharding
-from pymmperf.sequence.ulysses import ulysses_attention
+from pymmperf._utils.overrides import Override
+from pymmperf.context_parallel.sharding import SequenceSharding
+from pymmperf.context_parallel.ulysses import ulysses_attention
 
 KEYWORD = "pymmperf_cut"
 _IMPLEMENTATION = "pymmperf_ulysses"

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pymmperf._eager import run_eagerly
-from pymmperf._overrides import Override
+from pymmperf._utils.eager import run_eagerly
+from pymmperf._utils.overrides import Override
 from pymmperf.balance.encoder.arguments import Parameters
 from pymmperf.balance.encoder.outputs import tensors_in
 from pymmperf.balance.encoder.placement import Placement

@@ -13,12 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from pymmperf._eager import run_eagerly
-from pymmperf.comm.agreement import Claim
+from pymmperf._utils.eager import run_eagerly
+from pymmperf.context_parallel.sharding import SequenceSharding
+from pymmperf.distributed.agreement import Claim
 from pymmperf.integrations.transformers import attention
 from pymmperf.integrations.transformers.batch import text_name
 from pymmperf.integrations.transformers.family import ModelFamily, resolve
-from pymmperf.sequence.sharding import SequenceSharding
 
 SAME_BATCH_HINT = "; give all ranks of cp_group the same whole batch, and the patch cuts it"
 _CACHES = ("cache", "past_key_values")

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from pymmperf._overrides import Override
+from pymmperf._utils.overrides import Override
 
 
 class Forward:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from pymmperf._eager import run_eagerly
-from pymmperf._overrides import Override
+from pymmperf._utils.eager import run_eagerly
+from pymmperf._utils.overrides import Override
 from pymmperf.balance.encoder.arguments import positional_names
 from pymmperf.balance.report import BalanceReport
-from pymmperf.comm.agreement import Claim, agree
-from pymmperf.comm.groups import SOLO
+from pymmperf.distributed.agreement import Claim, agree
+from pymmperf.distributed.groups import SOLO
 from pymmperf.integrations.transformers import batch
 from pymmperf.integrations.transformers.attention import route_attention
 from pymmperf.integrations.transformers.census import Census

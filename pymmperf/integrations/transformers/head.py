@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pymmperf._overrides import Override
+from pymmperf._utils.overrides import Override
 from pymmperf.ops.cross_entropy.arguments import is_dtensor
 
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pymmperf._overrides import Override
-from pymmperf.comm.groups import GroupLike
+from pymmperf._utils.overrides import Override
+from pymmperf.context_parallel.sharding import SequenceSharding
+from pymmperf.distributed.groups import GroupLike
 from pymmperf.integrations.transformers.head import head_obstacle, replace_head
 from pymmperf.loss.causal import causal_lm_loss
 from pymmperf.loss.linear import linear_cross_entropy
-from pymmperf.sequence.sharding import SequenceSharding
 
 DENOMINATOR = "loss_denominator"
 """The keyword that the patch adds to the model's `forward`."""

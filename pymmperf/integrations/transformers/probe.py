@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pymmperf._overrides import Override
+from pymmperf._utils.overrides import Override
 from pymmperf.integrations.transformers.batch import text_name
 from pymmperf.integrations.transformers.head import replace_head
 

@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch import nn
 
 from pymmperf.balance.encoder.placement import Placement
-from pymmperf.comm import SizeExchange
-from pymmperf.comm.groups import GroupLike, joint_group, separate_group
+from pymmperf.distributed import SizeExchange
+from pymmperf.distributed.groups import GroupLike, joint_group, separate_group
 from pymmperf.integrations.transformers.head import is_tensor_parallel
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from pymmperf._overrides import Override
-from pymmperf.comm.groups import GroupLike
+from pymmperf._utils.overrides import Override
+from pymmperf.distributed.groups import GroupLike
 from pymmperf.integrations.transformers.loss import DENOMINATOR, packed_bounds
 from pymmperf.loss.denominator import loss_denominator
 

@@ -1,0 +1,41 @@
+"""The two collectives that move data. Back ends refuse some dtypes (gloo: int16 and float8), but all move bytes."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pymmperf.distributed.groups import device_types, host_data_device
+
+
+def as_bytes(x: Tensor) -> Tensor:
+    """Flat, and without a copy if `x` is contiguous."""
+    dense = x.detach().resolve_conj().resolve_neg().contiguous()
+    # A tensor of one element or none counts as contiguous with any stride, which a dtype view refuses.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def all_gather_equal(x: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """[ranks, *x.shape], from tensors of one shape and dtype. Not differentiable."""
+    if group.size() == 1:
+        return x.new_empty(1, *x.shape).copy_(x.detach())
+    carried = _carried_by(group, x)
+    gathered = carried.new_empty(group.size(), *x.shape)
+    # torch 2.13 renamed this collective.
+    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(as_bytes(gathered), as_bytes(carried), group=group)
+    return gathered.to(x.device)
+
+
+def all_to_all_flat(x: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
+    """Give each rank its run of the elements of `x`, and join the runs that arrive. Not differentiable."""
+    if group.size() == 1:
+        return x.new_empty(sum(received)).copy_(x.detach().reshape(-1))
+    carried, size = _carried_by(group, x), x.element_size()
+    result = carried.new_empty(sum(received))
+    received_bytes, sent_bytes = [count * size for count in received], [count * size for count in sent]
+    dist.all_to_all_single(as_bytes(result), as_bytes(carried), received_bytes, sent_bytes, group=group)
+    return result.to(x.device)
+
+
+def _carried_by(group: dist.ProcessGroup, x: Tensor) -> Tensor:
+    """NCCL and HCCL refuse CPU tensors, and gloo those of an NPU."""
+    return x if x.device.type in device_types(group) else x.detach().to(host_data_device(group))

@@ -1,0 +1,64 @@
+"""What ranks must agree on before they exchange a tensor."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pymmperf.distributed.groups import current_device
+from pymmperf.ops.segments import pad_segments
+
+FREE = -1
+
+
+class TensorMeta(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    """`FREE` where ranks may differ."""
+    device_type: str
+
+    @classmethod
+    def of(cls, x: Tensor, *free_dims: int | None) -> "TensorMeta":
+        """`free_dims` are not negative."""
+        return cls(x.dtype, tuple(FREE if dim in free_dims else n for dim, n in enumerate(x.shape)), x.device.type)
+
+    def empty(self) -> Tensor:
+        return torch.empty([max(n, 0) for n in self.shape], dtype=self.dtype, device=current_device(self.device_type))
+
+    def __str__(self) -> str:
+        sizes = ", ".join("*" if n == FREE else str(n) for n in self.shape)
+        return f"{str(self.dtype).removeprefix('torch.')} [{sizes}] on {self.device_type}"
+
+
+def main_device(tensors: Sequence[Tensor]) -> torch.device:
+    """The accelerator, if any of them lies on one."""
+    return next((x for x in tensors if not x.is_cpu), tensors[0]).device
+
+
+def without_rows(x: Tensor | None, form: TensorMeta) -> Tensor:
+    """The empty tensor of `form`, for a rank that has nothing. What it passed instead stays in the graph."""
+    empty = form.empty()
+    return x.flatten()[:0].to(empty).reshape(empty.shape) if x is not None and x.requires_grad else empty
+
+
+def needing_gradient(x: Tensor, needed: bool) -> Tensor:
+    """If one rank's tensor needs a gradient, all ranks must take part in the backward exchange."""
+    return x.detach().requires_grad_() if needed and not x.requires_grad else x
+
+
+def resized(x: Tensor, dim: int, length: int, fill: float = 0, side: str = "right") -> Tensor:
+    """Padded or cut on that side to `length` along `dim`."""
+    if length == x.shape[dim]:
+        return x
+    if length < x.shape[dim]:
+        return x.narrow(dim, 0 if side == "right" else x.shape[dim] - length, length).contiguous()
+    return pad_segments(x, [x.shape[dim]], dim=dim, length=length, side=side, fill=fill).squeeze(dim % x.dim())
+
+
+def dummy_like(x: Tensor, dim: int, rows: int) -> Tensor:
+    """Made-up rows. A mask of zeros or a variance of zero would make NaN, which a gradient of zero does not cancel."""
+    blank = x.new_ones(*x.shape[:dim], rows, *x.shape[dim:][1:])
+    if blank.is_floating_point():
+        blank -= torch.arange(blank.numel(), device=blank.device).sin().square().view(blank.shape) / 4
+    return blank

@@ -1,0 +1,105 @@
+"""Layouts with real megatron-core: its parallel state and its tensor-parallel layers, on gloo."""
+
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
+
+from pymmperf import ModuleLayouts, bind_megatron
+from tests.layouts.test_layouts import average_gradients, laid_out, modules_and_layouts
+from tests.support.grid import reused_groups
+from tests.support.ranks import on_ranks
+from tests.support.toy_model import WIDTH, one_process_model, random_steps
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # It misses Transformer Engine and Apex.
+    from megatron.core import ModelParallelConfig
+    from megatron.core import parallel_state as mpu
+    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+
+
+def own_part(name, tensor, layout):
+    dim = {"up.weight": 0, "up.bias": 0, "down.weight": 1}.get(name.removeprefix("block."))
+    return tensor if dim is None else tensor.chunk(layout.tp, dim)[layout.rank("tp")]
+
+
+class MegatronBlock(torch.nn.Module):
+    """Built from the live state, and checkpointed, so that it reads that state again in the backward pass."""
+
+    def __init__(self, stock, layout):
+        super().__init__()
+        config = ModelParallelConfig(
+            use_cpu_initialization=True, perform_initialization=False, params_dtype=torch.float64
+        )
+        options = {"config": config, "init_method": None, "bias": True, "skip_bias_add": False}
+        self.up = ColumnParallelLinear(WIDTH, 2 * WIDTH, **options)
+        self.down = RowParallelLinear(2 * WIDTH, WIDTH, input_is_parallel=True, **options)
+        self.layout = layout
+        for name, parameter in self.named_parameters():
+            parameter.data.copy_(own_part(name, stock.get_parameter(name), layout))
+
+    def forward(self, x):
+        return checkpoint(self.compute, x, use_reentrant=False)
+
+    def compute(self, x):
+        sizes = mpu.get_tensor_model_parallel_world_size(), mpu.get_data_parallel_world_size()
+        assert sizes == (self.layout.tp, self.layout.dp)
+        return x + self.down(self.up(x[:, None])[0].tanh())[0][:, 0]
+
+
+@on_ranks(4)
+@reused_groups()
+def test_training_with_a_state_for_each_module():
+    for sizes, exists in ((({}, {}, {"tp": 2}), True), (({"tp": 2}, {"tp": 4}, {}), False)):
+        if exists:
+            mpu.initialize_model_parallel(tensor_model_parallel_size=2)
+            earlier = mpu.get_data_parallel_group_gloo()
+        model, layouts = laid_out(*sizes)
+        bind_megatron(layouts, create_gloo_process_groups=False)
+        bind_megatron(layouts)
+        if exists:
+            assert mpu.get_data_parallel_group_gloo() is earlier
+            dist.barrier(earlier)
+        for module, layout in modules_and_layouts(model, layouts):
+            with layouts.use(layout.name):
+                module.block = MegatronBlock(module.block, layout)
+
+        for batches in random_steps(layouts.decoder.dp, 5, seed=3):
+            reference = one_process_model()
+            losses = torch.stack([reference(**batch) for batch in batches])
+            losses.mean().backward()
+            loss = model(**batches[mpu.get_data_parallel_rank()])
+            loss.backward()
+            torch.testing.assert_close(loss, losses[mpu.get_data_parallel_rank()])
+            for (module, layout), (stock, _) in zip(
+                *(modules_and_layouts(each, layouts) for each in (model, reference)), strict=True
+            ):
+                with layouts.use(layout.name):
+                    average_gradients(module, mpu.get_data_parallel_group())
+                for name, parameter in stock.named_parameters():
+                    expected = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                    torch.testing.assert_close(module.get_parameter(name).grad, own_part(name, expected, layout))
+            model.zero_grad()
+        mpu.destroy_model_parallel()
+
+
+@on_ranks(4)
+@reused_groups()
+def test_states_keep_their_changes_and_survive_errors():
+    mpu.initialize_model_parallel(pipeline_model_parallel_size=2, virtual_pipeline_model_parallel_size=2)
+    with pytest.raises(ValueError, match=r"Megatron's tp group is \[0\], but that of Layout\('text_decoder', tp=2"):
+        bind_megatron(ModuleLayouts({"text_decoder": {"tp": 2}}))
+    layouts = ModuleLayouts({"image_encoder": {"cp": 2}, "text_decoder": {"pp": 2}})
+    with pytest.raises(TypeError, match="unknown"):
+        bind_megatron(layouts, unknown=1)
+    bind_megatron(layouts)
+    mpu.set_pipeline_model_parallel_rank(7)
+    with pytest.raises(ZeroDivisionError), layouts.use("image_encoder"):
+        assert (mpu.get_context_parallel_world_size(), mpu.get_pipeline_model_parallel_rank()) == (2, 0)
+        assert mpu.get_virtual_pipeline_model_parallel_world_size() is None
+        raise ZeroDivisionError
+    assert (mpu.get_context_parallel_world_size(), mpu.get_pipeline_model_parallel_rank()) == (1, 7)
+    assert mpu.get_virtual_pipeline_model_parallel_world_size() == 2
+    mpu.destroy_model_parallel()

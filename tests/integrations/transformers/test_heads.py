@@ -1,0 +1,171 @@
+"""Heads as people use them."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from peft import LoraConfig, get_peft_model
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Replicate, distribute_module
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from pymmperf import patch_model
+from tests.support.grid import grid
+from tests.support.helpers import gradients
+from tests.support.older_torch import IS_2_7
+from tests.support.ranks import on_ranks
+from tests.support.stock_models import make_batch, shard_by_block, tiny
+from tests.support.stock_reference import MIXED, assert_follows, batches_of, ddp
+
+
+def relative_error(model, reference):
+    ours, theirs = (torch.cat([g.flatten() for g in gradients(each).values()]) for each in (model, reference))
+    return (ours - theirs).norm() / theirs.norm()
+
+
+def test_a_frozen_head_and_one_that_is_replaced_after_the_patch():
+    model, stock = tiny("qwen2"), tiny("qwen2")
+    patch_model(model)
+    for each in (model, stock):
+        torch.manual_seed(0)
+        each.resize_token_embeddings(120, mean_resizing=False)
+        each.set_output_embeddings(torch.nn.Linear(24, 120).requires_grad_(False))
+    assert_follows(model, model, stock, batches_of("qwen2", [[{}]] * 2), replica=0)
+    model(**make_batch("qwen2", 0)).loss.backward()
+    assert model.lm_head.weight.grad is None and model.lm_head.bias is not None
+
+
+class Halved(torch.Tensor):
+    """Like a quantised weight, it has a product of its own."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is torch.nn.functional.linear:
+            return func(args[0], args[1].as_subclass(torch.Tensor)) / 2
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def test_a_weight_of_a_tensor_subclass_stays_unfused():
+    model, batch = tiny("llama"), make_batch("llama", 0)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().as_subclass(Halved))
+    expected = model(**batch).loss
+    assert "weight is a Halved" in patch_model(model).skipped["fuse_loss"]
+    with pytest.warns(RuntimeWarning, match="unfused"):
+        assert model(**batch).loss == expected != tiny("llama")(**batch).loss
+
+
+def with_lora(model, *targets, **options):
+    torch.manual_seed(0)
+    config = LoraConfig(r=2, target_modules=list(targets), init_lora_weights=False, task_type="CAUSAL_LM", **options)
+    return get_peft_model(model, config)
+
+
+@pytest.mark.parametrize("options", [{"targets": ["lm_head"]}, {"targets": ["q_proj"], "modules_to_save": ["lm_head"]}])
+def test_a_head_that_peft_wraps_after_the_patch_stays_unfused(options):
+    model, options = tiny("gemma2", tie_word_embeddings=False), dict(options)
+    patch_model(model)
+    targets = options.pop("targets")
+    model, stock = (with_lora(each, *targets, **options) for each in (model, tiny("gemma2", tie_word_embeddings=False)))
+    with pytest.warns(RuntimeWarning, match="unfused: the head, a peft"):
+        assert_follows(model, model, stock, batches_of("gemma2", [[{}]] * 2), replica=0, is_fused=False)
+
+
+@on_ranks(2)
+def test_lora_with_checkpointing_and_mixed_batches():
+    for wrap in (ddp, shard_by_block):
+        model, stock = (with_lora(tiny("qwen3_vl"), "q_proj", "qkv") for _ in range(2))
+        patch_model(model)
+        model.activation_checkpointing_enable()
+        if wrap is shard_by_block:
+            shard_by_block(model.get_base_model())
+        assert_follows(model, ddp(model) if wrap is ddp else model, stock, batches_of("qwen3_vl", MIXED[:2] * 2))
+
+
+@on_ranks(2)
+def test_fsdp2_with_mixed_precision_and_a_loss_that_is_scaled_in_place():
+    # fp16 makes the head's gradient in the backward pass, for which FSDP2 has to gather the weight again.
+    for dtype, is_tied in ((torch.bfloat16, True), (torch.float16, False)):
+        policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
+        model, stock = (tiny("gemma3", tie_word_embeddings=is_tied) for _ in range(2))
+        patch_model(model)
+        losses = []
+        for each in (model, stock):
+            losses.append(shard_by_block(each, mp_policy=policy)(**make_batch("gemma3", dist.get_rank())).loss)
+            losses[-1] *= 8
+            losses[-1].backward()
+        torch.testing.assert_close(*losses, rtol=5e-3, atol=0)
+        assert relative_error(model, stock) < 0.02
+
+
+@on_ranks(2)
+def test_autocast_with_a_rank_that_stands_in():
+    for name in ("omni", "internvl"):
+        model, stock, (batches,) = tiny(name), tiny(name), batches_of(name, MIXED[:1])
+        patch_model(model)
+        wrapped = ddp(model)
+        with torch.autocast("cpu", torch.bfloat16):
+            losses = wrapped(**batches[dist.get_rank()]).loss, sum(stock(**batch).loss for batch in batches) / 2
+        for loss in losses:
+            loss.backward()
+        assert relative_error(model, stock) < 0.03
+
+
+def tensor_parallel(model, mesh):
+    layers = "model.layers" if hasattr(model.model, "layers") else "model.language_model.layers"
+    plan = {f"{layers}.*.mlp.{name}_proj": ColwiseParallel() for name in ("gate", "up")}
+    plan |= {f"{layers}.*.mlp.down_proj": RowwiseParallel(), "lm_head": ColwiseParallel(output_layouts=Replicate())}
+    return parallelize_module(model, mesh, plan)
+
+
+@on_ranks(2)
+def test_a_head_sharded_by_parallelize_module():
+    for name in ("gemma2", "qwen2_vl"):
+        model, stock = (tiny(name, tie_word_embeddings=False) for _ in range(2))
+        patch_model(model)
+        tensor_parallel(model, grid(2)["inner"])
+        steps = batches_of(name, [[{"images": 3}]] * 3)
+        assert_follows(model, model, stock, steps, replica=0)
+        torch.testing.assert_close(model.eval()(**steps[0][0]).logits, stock.eval()(**steps[0][0]).logits)
+
+
+@on_ranks(2)
+def test_a_head_sharded_by_the_plan_of_transformers():
+    model, stock = tiny("llama"), tiny("llama")
+    style = transformers.distributed.tensor_parallel.ALL_PARALLEL_STYLES[model._tp_plan["lm_head"]]
+    style.shard_param(model.lm_head, "weight", grid(2)["inner"])
+    style.install_forward(model.lm_head, grid(2)["inner"])
+    assert patch_model(model).applied == ("fuse_loss",)
+    assert_follows(model, model, stock, batches_of("llama", [[{}]] * 3), replica=0)
+
+
+@on_ranks(2)
+def test_a_distributed_head_that_changes_its_logits_stays_unfused():
+    model, stock, mesh = tiny("llama"), tiny("llama"), init_device_mesh("cpu", (2,))
+    patch_model(model)
+    distribute_module(
+        model.lm_head,
+        mesh,
+        input_fn=lambda _, inputs, mesh: torch.distributed.tensor.DTensor.from_local(inputs[0], mesh),
+        output_fn=lambda _, logits, __: logits.to_local() / 2,
+    )
+    stock.lm_head.register_forward_hook(lambda _module, _inputs, logits: logits / 2)
+    with pytest.warns(RuntimeWarning, match="hooks that expect logits"):
+        assert_follows(model, model, stock, batches_of("llama", [[{}]]), replica=0, is_fused=False)
+
+
+@pytest.mark.skipif(IS_2_7, reason="its FSDP2 refuses uneven tensor-parallel shards")
+@on_ranks(4)
+def test_tensor_parallelism_beside_fsdp2():
+    mesh, steps = grid(2), batches_of("qwen2_vl", MIXED[:3])
+    model, stock = tiny("qwen2_vl"), tiny("qwen2_vl")
+    patch_model(model)
+    tensor_parallel(model, mesh["inner"])
+    with pytest.raises(ValueError, match=r"dp_group holds the tensor-parallel ranks \[0, 1\]"):
+        model(**steps[0][dist.get_rank() // 2])
+
+    handle = patch_model(model, dp_group=mesh["outer"])
+    for unit in (model.lm_head, *(layer.mlp for layer in model.model.language_model.layers), model):
+        fully_shard(unit, mesh=mesh["outer"])
+    assert_follows(model, model, stock, steps, replica=dist.get_rank() // 2)
+    assert handle.total.items_moved > 0
