@@ -7,6 +7,7 @@ the total load above the limit, and none raises the peak.
 """
 
 from bisect import bisect_left, insort
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -20,7 +21,7 @@ _SWAP_PARTNERS = 64  # Ranks tried for a swap.
 _WORK_PER_ITEM, _BASE_WORK, _ITEMS_PER_WORK_UNIT = 64, 100_000, 256
 
 
-def _loads(costs: list[int], places: list[int], ranks: int) -> list[int]:
+def loads_of(costs: list[int], places: list[int], ranks: int) -> list[int]:
     loads = [0] * ranks
     for cost, rank in zip(costs, places, strict=True):
         loads[rank] += cost
@@ -33,26 +34,31 @@ class _Search:
     ) -> None:
         self.costs, self.sizes, self.limit, self.may_move = costs, sizes, limit, may_move
         self.places = list(start)
-        self.work_left = _BASE_WORK + _WORK_PER_ITEM * len(costs)
-        self.loads = _loads(costs, start, ranks)
-        self.by_load = sorted((load, rank) for rank, load in enumerate(self.loads))
+        self.work_left = 0
+        self.loads = loads_of(costs, start, ranks)
+        self.by_load: list[tuple[int, int]] = []  # (load, rank), ascending
         self.held: list[list[tuple[int, int]]] = [[] for _ in range(ranks)]  # (cost, item), ascending
         for item in sorted(range(len(costs)), key=costs.__getitem__):
             self.held[start[item]].append((costs[item], item))
         self.best: tuple[int, int, int] | None = None  # (partner, item given, item taken or -1)
         self.best_score = 0.0
 
-    def run(self) -> tuple[list[int], int]:
-        """Each item's rank, and the busiest load."""
-        while self.work_left > 0 and self.by_load[-1][0] > self.limit:
+    def run(self, group: Sequence[int], skips_stuck: bool = False) -> tuple[list[int], int]:
+        """Search among the ranks of `group`. Returns each item's rank, and the group's busiest load."""
+        self.by_load = sorted((self.loads[rank], rank) for rank in group)
+        self.work_left = _BASE_WORK + _WORK_PER_ITEM * sum(len(self.held[rank]) for rank in group)
+        while self.work_left > 0 and self.by_load and self.by_load[-1][0] > self.limit:
             busiest = self.by_load[-1][1]
             self.best, self.best_score = None, 0.0
             if not self.may_move or not self._find_move(busiest):
                 self._find_swap(busiest)
-            if self.best is None:
+            if self.best is not None:
+                self._apply(busiest, *self.best)
+            elif skips_stuck:
+                self.by_load.pop()
+            else:
                 break
-            self._apply(busiest, *self.best)
-        return self.places, self.by_load[-1][0]
+        return self.places, max(self.loads[rank] for rank in group)
 
     def _consider(self, excess: int, room: int, shifted: int, size: int, step: tuple[int, int, int]) -> None:
         gain = min(shifted, excess) - max(0, shifted - room)
@@ -124,7 +130,7 @@ def _meet_counts(costs: list[int], sizes: list[int], owners: list[int], counts: 
 
 
 def _return_needless_moves(costs: list[int], owners: list[int], ranks: int, ceiling: int, places: list[int]) -> None:
-    loads = _loads(costs, places, ranks)
+    loads = loads_of(costs, places, ranks)
     for item, (cost, owner) in enumerate(zip(costs, owners, strict=True)):
         if places[item] != owner and loads[owner] + cost <= ceiling:
             loads[places[item]] -= cost
@@ -132,20 +138,31 @@ def _return_needless_moves(costs: list[int], owners: list[int], ranks: int, ceil
             places[item] = owner
 
 
-def _plan(
+def relieve(
+    costs: list[int], sizes: list[int], owners: list[int], ranks: int, limit: int, groups: list[list[int]]
+) -> list[int]:
+    """Each item's rank after a search in each group of ranks in turn, which goes on past ranks that it cannot help."""
+    search = _Search(costs, sizes, owners, ranks, limit, True)
+    for group in groups:
+        search.run(group, skips_stuck=True)
+    _return_needless_moves(costs, owners, ranks, limit, search.places)
+    return search.places
+
+
+def assign(
     costs: list[int], sizes: list[int], owners: list[int], ranks: int, limit: int, slack: int, counts: list[int] | None
 ) -> list[int]:
     start = owners if counts is None else _meet_counts(costs, sizes, owners, counts)
-    start_peak = max(_loads(costs, start, ranks))
+    start_peak = max(loads_of(costs, start, ranks))
     if start_peak <= limit:
         return start
 
-    places, peak = _Search(costs, sizes, start, ranks, limit, counts is None).run()
+    places, peak = _Search(costs, sizes, start, ranks, limit, counts is None).run(range(ranks))
     if peak > limit:
         # Stuck. A plan from scratch moves nearly everything, so it has to be clearly better.
         dealt = [0] * len(costs)
         deal(costs, descending_order(costs), [0] * ranks, counts or [len(costs)] * ranks, dealt)
-        fresh, fresh_peak = _Search(costs, sizes, dealt, ranks, limit, counts is None).run()
+        fresh, fresh_peak = _Search(costs, sizes, dealt, ranks, limit, counts is None).run(range(ranks))
         if fresh_peak < peak - slack:
             places, peak = fresh, fresh_peak
     if peak >= start_peak:
@@ -159,4 +176,4 @@ def plan_balance(
     costs: IntArray, sizes: IntArray, owners: IntArray, ranks: int, limit: int, slack: int, counts: IntArray | None
 ) -> IntArray:
     fixed = None if counts is None else counts.tolist()
-    return np.array(_plan(costs.tolist(), sizes.tolist(), owners.tolist(), ranks, limit, slack, fixed), dtype=np.int64)
+    return np.array(assign(costs.tolist(), sizes.tolist(), owners.tolist(), ranks, limit, slack, fixed), dtype=np.int64)
