@@ -10,6 +10,11 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _SCALABLE = (*FLOATS, torch.complex64, torch.complex128)
 
 
+def multiply_(x: Tensor, factor: Tensor) -> None:
+    # An accelerator would round a factor with no dimensions to the 16 bits of `x`, and so bias all its values.
+    x.mul_(factor if x.is_cpu else factor.reshape(1))
+
+
 class Kernels(NamedTuple):
     copy_segments: Callable[[Tensor, Tensor, int, int, Sequence[int], float, float], Tensor]
     """(x, table, dim, span, row_shape, fill, scale). The rows of `x` are its `span` dimensions from `dim` on."""
@@ -18,6 +23,8 @@ class Kernels(NamedTuple):
     softmax_gradient_: Callable[[Tensor, Tensor, Tensor, float], None]
     """(logits, labels, factors, softcap)"""
     has_float64: bool = True
+    scale_: Callable[[Tensor, Tensor], None] = multiply_
+    """(x, factor), for a contiguous `x` and one value beside it. Only for a device on which torch's own is slow."""
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -17,7 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from pymmperf.backend.cuda import segments, softmax
+from pymmperf.backend.cuda import scale, segments, softmax
 from pymmperf.backend.cuda.launch import WARPS
 
 FLOATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp64": torch.float64}
@@ -37,8 +37,10 @@ def launches():
         for cap, suffix in ((0.0, ""), (30.0, " capped")):
             yield f"statistics {name}{suffix}", partial(softmax.statistics, logits, labels, cap)
             yield f"gradient {name}{suffix}", partial(softmax.gradient_, logits, labels, factors, cap)
+        yield f"scale {name}", partial(scale.scale_, logits, torch.ones(()))
         yield f"copy {name} scaled", copy(dtype, 3584, 0.25)
     yield "copy aligned", copy(torch.bfloat16, 3584)
+    yield "copy aligned integers", copy(torch.int16, 3584)
     yield "copy odd bytes", copy(torch.uint8, 3)
     yield "copy odd scaled", copy(torch.bfloat16, 3, 0.25)
     yield "copy odd, 2**31 units", copy(torch.uint8, 3, rows=1 << 30)  # The memory is never touched.
@@ -67,7 +69,7 @@ def main(capability):
     def compile_only(kernel, programs, *arguments, **constants):
         compiled.append(kernel.run(*arguments, **constants, num_warps=WARPS, grid=(programs,), warmup=True))
 
-    for module in (segments, softmax):
+    for module in (scale, segments, softmax):
         module.launch, module.check_device = compile_only, lambda *_: None
     for name, launch in launches():
         launch()

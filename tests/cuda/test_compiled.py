@@ -21,7 +21,7 @@ def compilations():
 @pytest.fixture(params=CAPABILITIES, ids="sm_{}".format)
 def compiled(request, compilations):
     kernels = json.loads(compilations[request.param].result().stdout)
-    assert len(kernels) == 24 and all(f".target sm_{request.param}" in kernel["ptx"] for kernel in kernels.values())
+    assert len(kernels) == 29 and all(f".target sm_{request.param}" in kernel["ptx"] for kernel in kernels.values())
     return kernels
 
 
@@ -35,7 +35,7 @@ def test_no_kernel_spills_and_half_a_multiprocessor_can_be_filled(compiled):
 
 
 def test_rows_move_16_bytes_at_a_time(compiled):
-    least = {"statistics": (2, 0), "gradient": (2, 2), "copy": (4, 4)}
+    least = {"statistics": (2, 0), "gradient": (2, 2), "copy": (4, 4), "scale": (4, 4)}
     for name, kernel in compiled.items():
         if "odd" not in name:
             loads, stores = least[name.split()[0]]

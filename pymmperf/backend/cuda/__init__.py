@@ -49,9 +49,9 @@ def load(device: torch.device) -> Kernels:
 
 
 def triton_kernels() -> Kernels:
-    from pymmperf.backend.cuda import segments, softmax
+    from pymmperf.backend.cuda import scale, segments, softmax
 
-    return Kernels(segments.copy_segments, softmax.statistics, softmax.gradient_)
+    return Kernels(segments.copy_segments, softmax.statistics, softmax.gradient_, scale_=scale.scale_)
 
 
 def _triton_version() -> str:

@@ -38,8 +38,7 @@ def _run_of(row: tl.tensor, table: tl.tensor, runs: tl.tensor) -> tl.tensor:
 def copy_kernel(
     source: tl.tensor,
     target: tl.tensor,
-    fill: tl.tensor,
-    table: tl.tensor,
+    uploaded: tl.tensor,
     runs: tl.tensor,
     units: tl.tensor,
     target_rows: tl.tensor,
@@ -54,11 +53,12 @@ def copy_kernel(
     UNITS: tl.constexpr,
     WORDS: tl.constexpr,
 ) -> None:
-    """A program writes UNITS units of WORDS words. Strides count units.
+    """A program writes UNITS units of WORDS words. Strides count units. `uploaded` is 16 bytes of fill, then the table.
 
     INDEX numbers the target's units, in 32 bits if they are enough, since 64-bit division is slow.
     Offsets into memory always have 64.
     """
+    fill, table = uploaded.to(source.dtype), uploaded + 2
     unit = tl.program_id(0).to(INDEX) * UNITS + tl.arange(0, UNITS).to(INDEX)[:, None]
     flat_row, column = unit // row_units.to(INDEX), unit % row_units.to(INDEX)
     outer, row = flat_row // target_rows.to(INDEX), flat_row % target_rows.to(INDEX)

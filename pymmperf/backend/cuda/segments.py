@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pymmperf.backend.cuda.launch import THREADS, VECTOR_BYTES, arithmetic_type, check_device, float_bits, launch
 from pymmperf.backend.cuda.segment_kernel import copy_kernel
-from pymmperf.backend.kernels import check_scalable
+from pymmperf.backend.kernels import FLOATS, check_scalable
 
 _Runs = npt.NDArray[np.int64]
 
@@ -43,30 +43,31 @@ def copy_segments(
     if min(row_shape, default=0) < 0:
         raise ValueError(f"invalid row_shape {list(row_shape)}")
     check_scalable(x, scale)
-    outer, rows, inner = x.shape[:dim], x.shape[dim : dim + span], x.shape[dim + span :]
+    shape = tuple(x.shape)  # Slicing a torch.Size is slow, and a short copy is over before the host is done.
+    outer, rows, inner = shape[:dim], math.prod(shape[dim : dim + span]), shape[dim + span :]
     target_rows = math.prod(row_shape)
-    runs = _checked_runs(table, rows.numel(), target_rows)
+    runs = _checked_runs(table, rows, target_rows)
     target = x.new_empty((*outer, *row_shape, *inner))
-    if target.numel() == 0 or not runs[:, 2].any():
+    if 0 in shape or not np.count_nonzero(runs[:, 2]):
         return target.fill_(fill)
 
     # A view, unless the dimensions of one of the three groups are not evenly spaced.
-    source = x.detach().resolve_conj().resolve_neg().reshape(outer.numel(), rows.numel(), inner.numel())
-    layout = _widest_layout(source, runs, target_rows)
-    word = _WORDS_BY_SIZE[layout.unit_bytes] if scale == 1 else x.dtype.to_real()
-    uploaded = _upload(_fill_pattern(fill, x.dtype), runs // layout.joined_rows, x.device)
-    units = target.nbytes // layout.unit_bytes
+    source = x.resolve_conj().resolve_neg().reshape(math.prod(outer), rows, math.prod(inner))
+    unit_bytes, row_units, strides, joined_rows = _widest_layout(source, runs, target_rows)
+    keeps_type = scale != 1 or (unit_bytes == VECTOR_BYTES and x.dtype in FLOATS)
+    word = x.dtype.to_real() if keeps_type else _WORDS_BY_SIZE[unit_bytes]
+    uploaded = _upload(_fill_pattern(fill, x.dtype), runs if joined_rows == 1 else runs // joined_rows, x.device)
+    units = target.nbytes // unit_bytes
     launch(
         copy_kernel,
         -(-units // _UNITS_PER_PROGRAM),
-        *[_first_unit(tensor, layout.unit_bytes).view(word) for tensor in (source, target)],
-        *(uploaded.view(word), uploaded[_FILL_ENTRIES:], len(runs) + 1),
-        *(units, target_rows // layout.joined_rows, layout.row_units, *layout.strides, float_bits(scale)),
+        *(_as_words(source, word, unit_bytes), _as_words(target, word, unit_bytes), uploaded, len(runs) + 1),
+        *(units, target_rows // joined_rows, row_units, *strides, float_bits(scale)),
         INDEX=tl.uint32 if units < _MOST_UNITS_IN_32_BITS else tl.uint64,
         SCALED=scale != 1,
         WIDE=arithmetic_type(word),
         UNITS=_UNITS_PER_PROGRAM,
-        WORDS=layout.unit_bytes // word.itemsize,
+        WORDS=unit_bytes // word.itemsize,
     )
     return target
 
@@ -74,9 +75,25 @@ def copy_segments(
 def _checked_runs(table: Tensor, source_rows: int, target_rows: int) -> _Runs:
     if table.dtype != torch.int64:
         raise TypeError(f"table must be int64, got {table.dtype}")
-    if table.dim() != 2 or table.shape[1] != 3 or len(table) > _MOST_RUNS or not table.is_cpu:
+    if table.dim() != 2 or table.size(1) != 3 or table.size(0) > _MOST_RUNS or not table.is_cpu:
         raise ValueError(f"table must be [runs <= 2**29, 3] on the CPU, got {list(table.shape)} on {table.device}")
     runs = table.numpy()
+    if len(runs) and not _is_plainly_valid(runs, source_rows, target_rows):
+        _raise_for_any_bad_run(runs, source_rows, target_rows)
+    return runs
+
+
+def _is_plainly_valid(runs: _Runs, source_rows: int, target_rows: int) -> bool:
+    """In as few NumPy calls as can be."""
+    if np.bitwise_or.reduce(runs, axis=None) >> 62:  # Negative, or so large that a sum could overflow.
+        return False
+    sources, targets, lengths = runs[:, 0], runs[:, 1], runs[:, 2]
+    ends = targets + lengths
+    is_inside = ends[-1] <= target_rows and np.maximum.reduce(sources + lengths) <= source_rows
+    return bool(is_inside and not np.count_nonzero(targets[1:] < ends[:-1]))
+
+
+def _raise_for_any_bad_run(runs: _Runs, source_rows: int, target_rows: int) -> None:
     sources, targets, lengths = runs.T
     for verb, starts, rows in (("reads", sources, source_rows), ("writes", targets, target_rows)):
         if (is_outside := (np.minimum(starts, lengths) < 0) | (starts > rows - lengths)).any():
@@ -88,7 +105,6 @@ def _checked_runs(table: Tensor, source_rows: int, target_rows: int) -> _Runs:
         raise ValueError(
             f"run {i + 1} starts at target row {targets[i + 1]}, before the previous run's end at {ends[i]}"
         )
-    return runs
 
 
 def _widest_layout(source: Tensor, runs: _Runs, target_rows: int) -> _Layout:
@@ -109,9 +125,11 @@ def _widest_layout(source: Tensor, runs: _Runs, target_rows: int) -> _Layout:
     return _Layout(unit * element_bytes, width // unit, (outer_stride // unit, row_stride // unit, 1), joined_rows)
 
 
-def _first_unit(tensor: Tensor, unit_bytes: int) -> Tensor:
-    """Triton takes only an address and a dtype from a tensor, and this view can be given any dtype."""
-    return tensor.as_strided((unit_bytes // tensor.element_size(),), (1,))
+def _as_words(tensor: Tensor, word: torch.dtype, unit_bytes: int) -> Tensor:
+    """Triton takes only an address and a dtype from a tensor, and a view of one unit can be given any dtype."""
+    if tensor.dtype == word:
+        return tensor
+    return tensor.as_strided((unit_bytes // tensor.element_size(),), (1,)).view(word)
 
 
 def _fill_pattern(fill: float, dtype: torch.dtype) -> _Runs | int:

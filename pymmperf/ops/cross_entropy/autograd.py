@@ -8,12 +8,14 @@ pass run the chunk loop again (four products).
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import compress
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from pymmperf.backend.kernels import accumulation_dtype
+from pymmperf.backend.flag import device_kernels
+from pymmperf.backend.kernels import accumulation_dtype, multiply_
 from pymmperf.ops.checks import HOST_WORK_TAGS, has_tangent
 from pymmperf.ops.cross_entropy.chunks import Settings, run_chunks
 from pymmperf.ops.cross_entropy.shards import VocabularyShard
@@ -64,6 +66,14 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...], rec
     ctx.ready, ctx.settings, ctx.recompute = inputs[6], inputs[7:], recompute
 
 
+def _scale_(gradients: list[Tensor], factor: Tensor, settings: Settings) -> None:
+    if factor.is_cpu and factor.item() == 1:
+        return
+    kernels = device_kernels(settings.backend, factor.device)
+    for gradient in gradients:
+        (multiply_ if kernels is None else kernels.scale_)(gradient, factor)
+
+
 def _gradients(ctx: Any, upstream: Tensor) -> list[Tensor | None]:
     """Of hidden, weight and bias."""
     needed, saved = list(ctx.needs_input_grad[:3]), ctx.saved_tensors
@@ -76,11 +86,7 @@ def _gradients(ctx: Any, upstream: Tensor) -> list[Tensor | None]:
         else:
             # Autograd adopts these aliases as `.grad` without a copy, so a second backward has to recompute.
             gradients, ctx.ready = [gradient.data for gradient in gradients], [False] * 3
-            if not upstream.is_cpu:
-                # An accelerator would round a factor with no dimensions to the gradients' 16 bits, and bias them all.
-                gradients = [gradient.mul_(upstream.reshape(1)) for gradient in gradients]
-            elif upstream.item() != 1:
-                gradients = [gradient.mul_(upstream) for gradient in gradients]
+            _scale_(list(compress(gradients, needed)), upstream, Settings(*ctx.settings))
     if torch.is_grad_enabled():
         gradients = [_FirstDerivativeOnly.apply(gradient, upstream, *inputs[:3]) for gradient in gradients]
     return [gradient if need else None for gradient, need in zip(gradients, needed, strict=True)]

@@ -53,29 +53,27 @@ def run_chunks(
     dtype, columns = accumulation_dtype(settings.operand_dtype), logit_columns(hidden, weight)
     vocabulary = columns if shard is None else shard.vocabulary
     workspace, head, kernels = _equipment(hidden, weight, bias, settings)
-    tokens = CountedTokens(labels, token_weights, settings.ignore_index, vocabulary, dtype, _counting_budget(settings))
     most_rows = most_chunk_rows(hidden, weight, labels.numel(), settings) if shard is None else shard.most_chunk_rows
+    wants_hidden, wants_weight, wants_bias = wanted
+    hidden_gradient = workspace.allocate(hidden.shape, hidden.dtype).zero_() if wants_hidden else None
+    tokens = CountedTokens(labels, token_weights, settings.ignore_index, vocabulary, dtype, _counting_budget(settings))
     chunk_count = max(1, -(-tokens.count // most_rows))  # The fewest: each chunk reads the whole weight twice.
     chunk_rows = max(1, -(-tokens.count // chunk_count))
     if not hidden.is_cpu and (in_whole_tiles := chunk_rows + -chunk_rows % _PRODUCT_TILE_ROWS) <= most_rows:
         chunk_rows = in_whole_tiles
     per_token = settings.reduction == "none"
     loss = hidden.new_zeros(labels.shape if per_token else (chunk_count,), dtype=dtype)
-    wants_hidden, wants_weight, wants_bias = wanted
-    hidden_gradient = workspace.allocate(hidden.shape, hidden.dtype).zero_() if wants_hidden else None
 
     for chunk, rows in enumerate(tokens.chunks(chunk_rows)):
+        if columns:  # First, so that the device has work while the host queues the small steps.
+            states = head.as_operand("states", _gather_rows(hidden, rows, workspace))
+            logits = head.logits(states)
         row_labels, row_weights = tokens.labels(rows), tokens.weights(rows)
         if shard is not None:
             row_labels = row_labels - shard.start
         if settings.reduction == "mean":
             row_weights = torch.where(tokens.total_weight == 0, 0, row_weights / tokens.total_weight)
-        if columns:
-            states = head.as_operand("states", _gather_rows(hidden, rows, workspace))
-            logits = head.logits(states)
-            statistics = kernels.statistics(logits, row_labels)
-        else:
-            statistics = statistics_of_nothing(len(rows), loss)
+        statistics = kernels.statistics(logits, row_labels) if columns else statistics_of_nothing(len(rows), loss)
         if shard is not None:
             statistics = combine_statistics(shard.gather(statistics))
         losses = row_weights * _row_losses(statistics, vocabulary, settings)

@@ -44,14 +44,18 @@ class CountedTokens:
         self._block = _block_size(budget_bytes)
         self.total_weight = labels.new_zeros((), dtype=dtype)
         self._block_counts: list[int] = []
+        self._first_block = labels.new_empty(0, dtype=torch.int64)
         for indices, block_labels, counts in self._blocks():
+            # The device is idle from the wait to the first product, so all that can be queued before the wait is.
+            self.total_weight += torch.where(counts, self.weights(indices), 0).sum()
+            if not self._block_counts:
+                self._first_block = _chosen_first(indices, counts)
             outside = (block_labels != ignore_index) & ((block_labels < 0) | (block_labels >= vocabulary))
             faults, count = torch.stack([outside.sum(), counts.sum()]).tolist()
             if faults:
                 position = [int(i) for i in unravel(indices[outside][0], labels.shape)]
                 raise label_error(position, int(block_labels[outside][0]), vocabulary, ignore_index)
             self._block_counts.append(count)
-            self.total_weight += torch.where(counts, self.weights(indices), 0).sum()
         self.count = sum(self._block_counts)
 
     def labels(self, indices: Tensor) -> Tensor:
@@ -62,10 +66,10 @@ class CountedTokens:
             return torch.ones_like(indices, dtype=self._dtype)
         return self._weights.take(indices).to(self._dtype)
 
-    def _blocks(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    def _blocks(self, first: int = 0) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Each block's indices, its labels, and which of its tokens count."""
         tokens = self._labels.numel()
-        for start in range(0, tokens, self._block):
+        for start in range(first * self._block, tokens, self._block):
             indices = torch.arange(start, min(start + self._block, tokens), device=self._labels.device)
             labels = self.labels(indices)
             counts = labels != self._ignore_index
@@ -73,24 +77,22 @@ class CountedTokens:
 
     def chunks(self, size: int) -> Iterator[Tensor]:
         """The indices, `size` at a time; only the last chunk may be shorter."""
-        waiting = self._labels.new_empty(0, dtype=torch.int64)
-        for (indices, _, counts), count in zip(self._blocks(), self._block_counts, strict=True):
-            waiting = torch.cat([waiting, _chosen(indices, counts, count)])
+        waiting = self._first_block[: sum(self._block_counts[:1])]
+        for (indices, _, counts), count in zip(self._blocks(first=1), self._block_counts[1:], strict=True):
             while len(waiting) >= size:
                 yield waiting[:size]
                 waiting = waiting[size:]
-        if len(waiting):
-            yield waiting
+            waiting = torch.cat([waiting, _chosen_first(indices, counts)[:count]])
+        for start in range(0, len(waiting), size):
+            yield waiting[start : start + size]
 
 
-def _chosen(values: Tensor, mask: Tensor, count: int) -> Tensor:
-    """`values[mask]`, which on an accelerator would wait to learn the `count` that is known here."""
-    if count == len(values):
-        return values
+def _chosen_first(values: Tensor, mask: Tensor) -> Tensor:
+    """Begins with `values[mask]`, which on an accelerator would wait to learn their number."""
     if values.is_cpu:
         return values[mask]
     places = torch.where(mask, mask.cumsum(0), 0)  # All that is left out lands in place 0.
-    return values.new_empty(count + 1).scatter_(0, places, values)[1:]
+    return values.new_empty(len(values) + 1).scatter_(0, places, values)[1:]
 
 
 def unravel(indices: Tensor, shape: torch.Size) -> list[Tensor]:
