@@ -42,6 +42,6 @@ def launch(request, tmp_path_factory):
 def loss_path(request, seeded_and_native, monkeypatch):
     """`backend`, and also the way that large problems take on the native one."""
     if request.param == "native chunk loop":
-        monkeypatch.setattr(small, "MOST_VALUES", 0)
+        monkeypatch.setattr(small, "MAX_VALUES", 0)
     with pymmperf.use_backend(request.param.split()[0]):
         yield

@@ -6,9 +6,9 @@
 namespace pymmperf::ascend {
 namespace {
 
-constexpr int64_t kMostCores = 1024;
+constexpr int64_t kMaxCores = 1024;
 // Below this much traffic, starting another core costs more than it saves.
-constexpr int64_t kLeastBytesPerCore = 16 << 10;
+constexpr int64_t kMinBytesPerCore = 16 << 10;
 // Longer transfers are no faster, and the pipeline takes longer to fill.
 constexpr int64_t kLongestTransfer = 32 << 10;
 // Tiles of whole multiples of this can be halved down to kShortestFold without losing their alignment.
@@ -16,7 +16,7 @@ constexpr int64_t kTileGranule = 512;
 // For the reductions' work space and results, and the statistics that wait to be written.
 constexpr int64_t kSmallBuffersBytes = 4 << 10;
 // Leaves room for the kernels to multiply a size by a number of cores.
-constexpr int64_t kMostBytes = int64_t{1} << 50;
+constexpr int64_t kMaxBytes = int64_t{1} << 50;
 
 int64_t divide_up(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
 
@@ -25,7 +25,7 @@ int64_t size_of(Number number) { return number == kBytes ? 1 : number == kFloat3
 int64_t checked_bytes(int64_t count, int64_t bytes_each) {
   int64_t bytes;
   require(count >= 0 && bytes_each >= 0 && !__builtin_mul_overflow(count, bytes_each, &bytes) &&
-              bytes <= kMostBytes,
+              bytes <= kMaxBytes,
           "a tensor of ", count, " times ", bytes_each, " bytes is beyond the Ascend kernels");
   return bytes;
 }
@@ -58,7 +58,7 @@ std::vector<Piece> pieces_of(const Run* runs, int64_t count, int64_t row_bytes) 
 // The grid of cores whose busiest one has the least traffic.
 void choose_grid(const Chip& chip, CopyTiling& tiling) {
   const int64_t slab_traffic = tiling.target_bytes + tiling.copied_bytes;
-  const int64_t cores = std::clamp<int64_t>(tiling.slabs * slab_traffic / kLeastBytesPerCore, 1, chip.cores);
+  const int64_t cores = std::clamp<int64_t>(tiling.slabs * slab_traffic / kMinBytesPerCore, 1, chip.cores);
   int64_t least = std::numeric_limits<int64_t>::max();
   for (int64_t slab_parts = 1; slab_parts <= std::min(cores, tiling.slabs); ++slab_parts) {
     const int64_t byte_parts = std::min(cores / slab_parts, divide_up(tiling.target_bytes, kLineBytes));
@@ -101,7 +101,7 @@ SoftmaxTiling tile_rows(const Chip& chip, const SoftmaxShape& shape, double soft
 
 Chip::Chip(int64_t architecture, int64_t vector_cores)
     : cores(vector_cores), buffer_bytes(usable_buffer_bytes(architecture)) {
-  require(vector_cores > 0 && vector_cores <= kMostCores, "the device reports ", vector_cores,
+  require(vector_cores > 0 && vector_cores <= kMaxCores, "the device reports ", vector_cores,
           " vector cores");
 }
 

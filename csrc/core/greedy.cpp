@@ -80,7 +80,7 @@ void deal(Ints weights, const IntVector& order, const IntVector& loads, IntVecto
 }
 
 Buckets deal_by_squares(Ints lengths, int64_t bucket_count, int64_t places) {
-  require(bucket_count > 0 && bucket_count <= kMostItems, "bucket_count is out of range: ", bucket_count);
+  require(bucket_count > 0 && bucket_count <= kMaxItems, "bucket_count is out of range: ", bucket_count);
   checked_total("lengths", lengths);
   IntVector squares(lengths.size), buckets(lengths.size);
   bool overflowed = false;

@@ -139,7 +139,7 @@ class Search {
   Step best_;
 };
 
-// Each rank keeps its largest items, up to its count; the rest are dealt to the free places.
+// Each rank keeps its largest items, up to its count; the rest are assigned to the free places.
 IntVector meet_counts(Ints costs, Ints sizes, IntVector places, IntVector free_places) {
   IntVector loads(free_places.size());
   std::vector<bool> released(costs.size);
@@ -168,7 +168,7 @@ void return_needless_moves(Ints costs, Ints owners, int64_t ranks, int64_t ceili
 }
 
 void check_problem(Ints costs, Ints sizes, Ints owners, int64_t ranks, std::optional<Ints> counts) {
-  require(ranks > 0 && ranks <= kMostRanks, "world_size is out of range: ", ranks);
+  require(ranks > 0 && ranks <= kMaxRanks, "world_size is out of range: ", ranks);
   require(sizes.size == costs.size && owners.size == costs.size, "costs, sizes and owners have ", costs.size,
           ", ", sizes.size, " and ", owners.size, " entries");
   checked_total("sizes", sizes);

@@ -38,13 +38,13 @@ void statistics_of(const typename T::Stored* logits, int64_t count, int64_t labe
   using Vector = typename T::Vector;
   constexpr int64_t kBlock = kBlockVectors * T::kLanes;
   Vector block[kBlockVectors], unused_slope;
-  Scalar largest = T::kLowest;  // Finite, so that a block of -inf adds 0 rather than NaN.
-  double exp_total = 0, logit_total = 0;
+  Scalar row_max = T::kLowest;  // Finite, so that a block of -inf adds 0 rather than NaN.
+  double sum_exp = 0, logit_total = 0;
 
   for (int64_t start = 0; start < count; start += kBlock) {
     const int64_t size = count - start < kBlock ? count - start : kBlock;
     const typename T::Stored* from = logits + start;
-    Vector peaks = Vector{} + largest, logit_sums{}, exp_sums{};
+    Vector peaks = Vector{} + row_max, logit_sums{}, exp_sums{};
     int64_t vectors = size / T::kLanes;
     for (int64_t i = 0; i < vectors; ++i) {
       block[i] = cap.apply(load<T>(from + i * T::kLanes), unused_slope);
@@ -58,21 +58,21 @@ void statistics_of(const typename T::Stored* logits, int64_t count, int64_t labe
       peaks = peaks > last ? peaks : last;
       block[vectors++] = last;
     }
-    Scalar peak = largest;
+    Scalar peak = row_max;
     for (int lane = 0; lane < T::kLanes; ++lane) peak = peaks[lane] > peak ? peaks[lane] : peak;
-    if (peak > largest) exp_total *= __builtin_exp(double(largest) - double(peak));
-    largest = peak;
+    if (peak > row_max) sum_exp *= __builtin_exp(double(row_max) - double(peak));
+    row_max = peak;
 
     for (int64_t i = 0; i < vectors; ++i) {
       // Memory would otherwise sit idle during this pass.
       if (start + kBlock + i * T::kLanes < count) __builtin_prefetch(from + kBlock + i * T::kLanes);
-      exp_sums += exp_nonpositive<T>(block[i] - largest);
+      exp_sums += exp_nonpositive<T>(block[i] - row_max);
     }
-    exp_total += add_lanes<T>(exp_sums);
+    sum_exp += add_lanes<T>(exp_sums);
     logit_total += add_lanes<T>(logit_sums);
   }
-  statistics[0] = largest;
-  statistics[1] = Scalar(exp_total);
+  statistics[0] = row_max;
+  statistics[1] = Scalar(sum_exp);
   statistics[2] = label >= 0 && label < count ? cap.apply(load<T>(logits + label, 1), unused_slope)[0] : 0;
   statistics[3] = Scalar(logit_total);
 }
@@ -153,12 +153,12 @@ template <class T, bool kCapped>
 void gradient_of(typename T::Stored* logits, int64_t count, int64_t label, SoftCap<T, kCapped> cap,
                  const typename T::Scalar* factors) {
   const Gradient<T, kCapped> of_others{cap, factors[0], factors[1], factors[2]};
-  const Gradient<T, kCapped> of_label{cap, factors[0], factors[1], factors[2] + factors[3]};
+  const Gradient<T, kCapped> at_label{cap, factors[0], factors[1], factors[2] + factors[3]};
   const bool has_label = label >= 0 && label < count;
   // Taken from the logit itself: subtracting from a rounded 16-bit gradient would cancel its digits.
   const typename T::Stored label_logit = has_label ? logits[label] : 0;
   transform<T>(logits, logits, count, of_others);
-  if (has_label) transform<T>(&label_logit, logits + label, 1, of_label);
+  if (has_label) transform<T>(&label_logit, logits + label, 1, at_label);
 }
 
 template <class T>

@@ -66,24 +66,24 @@ std::vector<CountedToken> counted_tokens(const at::Tensor& given_labels, const O
   return tokens;
 }
 
-// Sets the token's loss. With an `upstream` gradient, also overwrites the logits by theirs.
+// Sets the token's loss. With a `grad_output`, also overwrites the logits by theirs.
 template <class Scalar>
-void loss_of_row(Scalar* logits, int64_t count, const LossOptions& options, std::optional<double> upstream,
+void loss_of_row(Scalar* logits, int64_t count, const LossOptions& options, std::optional<double> grad_output,
                  CountedToken& token) {
   const RowLoops& loops = row_loops(c10::CppTypeToScalarType<Scalar>());
   Scalar statistics[4];
   loops.statistics(logits, count, token.label, options.softcap, statistics);
-  const double largest = statistics[0], exp_total = statistics[1], log_total = std::log(exp_total);
-  const double smoothing = options.label_smoothing, log_sum_exp = largest + log_total;
-  double loss = (largest - statistics[2]) + log_total;
+  const double row_max = statistics[0], sum_exp = statistics[1], log_total = std::log(sum_exp);
+  const double smoothing = options.label_smoothing, log_sum_exp = row_max + log_total;
+  double loss = (row_max - statistics[2]) + log_total;
   if (smoothing)
-    loss = (1 - smoothing) * loss + smoothing * ((largest - double(statistics[3]) / count) + log_total);
+    loss = (1 - smoothing) * loss + smoothing * ((row_max - double(statistics[3]) / count) + log_total);
   if (options.z_loss) loss += options.z_loss * log_sum_exp * log_sum_exp;
   token.loss = token.weight * loss;
-  if (!upstream) return;
-  const double weight = token.weight * *upstream;
-  const double scale = weight / exp_total * (options.z_loss ? 1 + 2 * options.z_loss * log_sum_exp : 1);
-  const Scalar factors[4] = {Scalar(largest), Scalar(scale), Scalar(weight * smoothing / count),
+  if (!grad_output) return;
+  const double weight = token.weight * *grad_output;
+  const double scale = weight / sum_exp * (options.z_loss ? 1 + 2 * options.z_loss * log_sum_exp : 1);
+  const Scalar factors[4] = {Scalar(row_max), Scalar(scale), Scalar(weight * smoothing / count),
                              Scalar(weight * (1 - smoothing))};
   loops.gradient(logits, count, token.label, options.softcap, factors);
 }
@@ -91,7 +91,7 @@ void loss_of_row(Scalar* logits, int64_t count, const LossOptions& options, std:
 template <class Scalar>
 std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> small_loss_in(
     const at::Tensor& hidden, const OptionalTensor& weight, const OptionalTensor& bias,
-    const at::Tensor& labels, const OptionalTensor& token_weights, const OptionalTensor& upstream,
+    const at::Tensor& labels, const OptionalTensor& token_weights, const OptionalTensor& grad_output,
     std::array<bool, 3> wanted, int64_t ignore_index, at::ScalarType operand_dtype,
     const LossOptions& options) {
   constexpr at::ScalarType dtype = c10::CppTypeToScalarType<Scalar>();
@@ -114,13 +114,14 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> small_loss_in(
                                     : at::mm(states, matrix.t());
   TORCH_INTERNAL_ASSERT(logits.is_contiguous());
 
-  const at::Tensor upstreams = upstream ? contiguous_as(*upstream, dtype) : at::Tensor();
+  const at::Tensor grad_outputs = grad_output ? contiguous_as(*grad_output, dtype) : at::Tensor();
   at::parallel_for(0, rows, 1 + kLogitsPerThread / vocabulary, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       std::optional<double> factor;
       if (wanted[0] || wanted[1] || wanted[2]) {
-        factor =
-            upstream ? upstreams.const_data_ptr<Scalar>()[options.is_per_token ? tokens[row].index : 0] : 1;
+        factor = grad_output
+                     ? grad_outputs.const_data_ptr<Scalar>()[options.is_per_token ? tokens[row].index : 0]
+                     : 1;
       }
       loss_of_row(logits.data_ptr<Scalar>() + row * vocabulary, vocabulary, options, factor, tokens[row]);
     }
@@ -149,7 +150,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> small_loss_in(
 
 std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> small_loss(
     const at::Tensor& hidden, const OptionalTensor& weight, const OptionalTensor& bias,
-    const at::Tensor& labels, const OptionalTensor& token_weights, const OptionalTensor& upstream,
+    const at::Tensor& labels, const OptionalTensor& token_weights, const OptionalTensor& grad_output,
     std::array<bool, 3> wanted, std::string_view reduction, int64_t ignore_index, double label_smoothing,
     double z_loss, double softcap, at::ScalarType operand_dtype) {
   const LossOptions options{reduction == "mean", reduction == "none", label_smoothing, z_loss, softcap};
@@ -159,15 +160,15 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> small_loss(
                     "the vocabulary must not be empty");
   TORCH_CHECK_VALUE(!token_weights || token_weights->numel() == labels.numel(),
                     "token_weights must match labels");
-  TORCH_CHECK_VALUE(!upstream || upstream->numel() == (options.is_per_token ? labels.numel() : 1),
-                    "upstream must match the loss");
+  TORCH_CHECK_VALUE(!grad_output || grad_output->numel() == (options.is_per_token ? labels.numel() : 1),
+                    "grad_output must match the loss");
   TORCH_CHECK_VALUE((weight || !wanted[1]) && (bias || !wanted[2]),
                     "a gradient of an absent operand is wanted");
   const at::AutoDispatchBelowADInplaceOrView without_autograd;
   const c10::impl::ExcludeDispatchKeyGuard without_autocast(c10::autocast_dispatch_keyset);
   const auto compute = operand_dtype == at::kDouble ? small_loss_in<double> : small_loss_in<float>;
-  return compute(hidden, weight, bias, labels, token_weights, upstream, wanted, ignore_index, operand_dtype,
-                 options);
+  return compute(hidden, weight, bias, labels, token_weights, grad_output, wanted, ignore_index,
+                 operand_dtype, options);
 }
 
 }  // namespace
@@ -175,7 +176,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> small_loss(
 TORCH_LIBRARY_FRAGMENT(pymmperf_native, m) {
   m.def(
       "small_loss(Tensor hidden, Tensor? weight, Tensor? bias, Tensor labels, Tensor? token_weights, "
-      "Tensor? upstream, bool[3] wanted, str reduction, int ignore_index, float label_smoothing, "
+      "Tensor? grad_output, bool[3] wanted, str reduction, int ignore_index, float label_smoothing, "
       "float z_loss, float softcap, ScalarType operand_dtype) -> (Tensor, Tensor, Tensor, Tensor)");
   m.impl("small_loss", torch::dispatch(c10::DispatchKey::CPU, &small_loss));
 }

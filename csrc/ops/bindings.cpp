@@ -18,16 +18,16 @@ void bind_small_loss(py::module_& m);
 
 namespace {
 
-// Up to kMostItems integers from a list, a tuple or a contiguous int64 CPU vector; otherwise it is false.
+// Up to kMaxItems integers from a list, a tuple or a contiguous int64 CPU vector; otherwise it is false.
 class IntsArgument {
  public:
   explicit IntsArgument(py::handle object) {
     if (THPVariable_CheckExact(object.ptr())) {
       const at::Tensor& tensor = THPVariable_Unpack(object.ptr());
-      if (is_plain_int64(tensor) && tensor.dim() == 1 && tensor.size(0) <= kMostItems)
+      if (is_plain_int64(tensor) && tensor.dim() == 1 && tensor.size(0) <= kMaxItems)
         ints_ = {tensor.const_data_ptr<int64_t>(), tensor.size(0)};
     } else if (PyList_CheckExact(object.ptr()) || PyTuple_CheckExact(object.ptr())) {
-      if (PySequence_Fast_GET_SIZE(object.ptr()) > kMostItems) return;
+      if (PySequence_Fast_GET_SIZE(object.ptr()) > kMaxItems) return;
       copy_.resize(PySequence_Fast_GET_SIZE(object.ptr()));
       for (size_t i = 0; i < copy_.size(); ++i) {
         PyObject* item = PySequence_Fast_GET_ITEM(object.ptr(), i);

@@ -17,10 +17,10 @@ using LossAndGradients = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tens
 
 // Counts the values in the operands and the logits. With no `weight`, `hidden` is the logits.
 bool is_small_loss(const at::Tensor& hidden, const MaybeTensor& weight, const at::Tensor& labels,
-                   int64_t most_values) {
+                   int64_t max_values) {
   const double columns = weight ? weight->size(0) : hidden.size(-1);  // As doubles, nothing overflows.
   const double head = columns + (weight ? weight->numel() : 0);
-  return columns > 0 && head + hidden.numel() + labels.numel() * (columns + 1) <= most_values;
+  return columns > 0 && head + hidden.numel() + labels.numel() * (columns + 1) <= max_values;
 }
 
 // Without it, a penalty on the gradient would silently become a constant.
@@ -47,13 +47,13 @@ struct WithGradients : torch::autograd::Function<WithGradients> {
     return loss;
   }
 
-  static variable_list backward(AutogradContext* context, const variable_list& upstream) {
+  static variable_list backward(AutogradContext* context, const variable_list& grad_output) {
     const variable_list saved = context->get_saved_variables();
     const MaybeTensor bias = saved[2].defined() ? MaybeTensor(saved[2]) : std::nullopt;
     variable_list gradients(5);
     for (size_t i = 0; i < (bias ? 3 : 2); ++i) {
       if (!context->needs_input_grad(i)) continue;
-      gradients[i] = saved[4 + i].mul(upstream[0]);
+      gradients[i] = saved[4 + i].mul(grad_output[0]);
       if (at::GradMode::is_enabled())
         gradients[i] = FirstDerivativeOnly::apply(gradients[i], saved[0], saved[1], bias);
     }
@@ -79,7 +79,7 @@ double bounded_float(py::handle object, double most) {
 // Serves the usual arguments, and returns None for all others, valid or not.
 MaybeTensor small_loss_shortcut(py::handle given_hidden, py::handle given_weight, py::handle given_bias,
                                 py::handle given_labels, bool is_mean, py::handle given_ignore_index,
-                                py::handle given_smoothing, py::handle given_z_loss, int64_t most_values) {
+                                py::handle given_smoothing, py::handle given_z_loss, int64_t max_values) {
   // A dispatch mode has to see the operator that has autograd.
   if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Python)) return {};
   const at::Tensor* hidden = ordinary(given_hidden);
@@ -93,7 +93,7 @@ MaybeTensor small_loss_shortcut(py::handle given_hidden, py::handle given_weight
     return {};
   }
   const MaybeTensor head(*weight);
-  if (!is_small_loss(*hidden, head, *labels, most_values)) return {};
+  if (!is_small_loss(*hidden, head, *labels, max_values)) return {};
   const at::Tensor* found_bias = ordinary(given_bias, dtype);
   if (found_bias ? !found_bias->sizes().equals({weight->size(0)}) : !given_bias.is_none()) return {};
   int overflow = 1;

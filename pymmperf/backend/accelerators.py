@@ -5,7 +5,7 @@ from typing import Protocol, cast
 
 import torch
 
-from pymmperf.backend import clearance
+from pymmperf.backend import selftest_record
 from pymmperf.backend.kernels import Kernels
 from pymmperf.backend.library import NativeUnavailableError
 
@@ -36,7 +36,7 @@ def load(device: torch.device, needs_selftest: bool) -> Kernels:
         try:
             module = accelerator(device)
             if needs_selftest:
-                clearance.require(device.type, module.fingerprint(device))
+                selftest_record.require(device.type, module.fingerprint(device))
             outcome = module.load(device)
         except NativeUnavailableError as error:
             outcome = str(error)

@@ -9,7 +9,7 @@ from pymmperf.backend.accelerators import DEVICE_TYPES
 from pymmperf.backend.library import NativeUnavailableError
 
 
-def _absence(device_type: str) -> str | None:
+def _why_not_available(device_type: str) -> str | None:
     """Why there is no device of this type, or None if there is one."""
     if device_type == "npu" and not hasattr(torch, "npu"):  # Autoloading can be switched off.
         if importlib.util.find_spec("torch_npu") is None:
@@ -23,7 +23,7 @@ def _absence(device_type: str) -> str | None:
 
 def available_accelerators() -> list[torch.device]:
     """The first device of each type that we have kernels for."""
-    return [torch.device(device_type, 0) for device_type in DEVICE_TYPES if _absence(device_type) is None]
+    return [torch.device(device_type, 0) for device_type in DEVICE_TYPES if _why_not_available(device_type) is None]
 
 
 def chosen_device(name: str | None) -> torch.device:
@@ -35,8 +35,8 @@ def chosen_device(name: str | None) -> torch.device:
         raise ValueError(f"--device must be cpu, cuda or npu, with an index such as npu:1 if need be, got {name!r}")
     if device_type == "cpu":
         return torch.device("cpu")
-    if absence := _absence(device_type):
-        raise NativeUnavailableError(f"There is no {device_type} device: {absence}.")
+    if reason := _why_not_available(device_type):
+        raise NativeUnavailableError(f"There is no {device_type} device: {reason}.")
     if int(index or 0) >= (count := torch.get_device_module(device_type).device_count()):
         raise ValueError(f"--device is {name}, but the last {device_type} device is {device_type}:{count - 1}")
     return torch.device(device_type, int(index or 0))

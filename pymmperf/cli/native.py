@@ -7,7 +7,7 @@ from importlib import metadata
 
 import torch
 
-from pymmperf.backend import accelerators, clearance, flag, library, loader
+from pymmperf.backend import accelerators, flag, library, loader, selftest_record
 from pymmperf.backend.ascend import build as ascend_build
 from pymmperf.cli.devices import available_accelerators
 
@@ -51,7 +51,7 @@ def info() -> None:
 def _show_accelerator(device: torch.device) -> None:
     try:
         fingerprint = accelerators.accelerator(device).fingerprint(device)
-        has_passed = clearance.is_granted(fingerprint)
+        has_passed = selftest_record.is_granted(fingerprint)
     except library.NativeUnavailableError as error:
         _show(device.type, f"the fallback. {error}")
         return

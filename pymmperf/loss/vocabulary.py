@@ -15,7 +15,7 @@ from pymmperf.distributed.groups import SOLO, GroupLike, resolve_group
 from pymmperf.ops.checks import INT64_MAX, check_tensor
 from pymmperf.ops.cross_entropy.arguments import check_head, is_dtensor
 from pymmperf.ops.cross_entropy.autograd import differentiable_loss
-from pymmperf.ops.cross_entropy.chunks import Settings, logit_columns, most_chunk_rows
+from pymmperf.ops.cross_entropy.chunks import Settings, logit_columns, max_chunk_rows
 from pymmperf.ops.cross_entropy.shards import VocabularyShard
 
 _Result = TypeVar("_Result")
@@ -67,18 +67,18 @@ def agree_on_head(
             "the dtype of [hidden, weight, bias]": [getattr(x, "dtype", None) for x in operands],
             "requires_grad of [hidden, weight, bias]": [needs_gradient(x) for x in operands],
         }
-        counts = logit_columns(*operands[:2]), most_chunk_rows(*operands[:2], INT64_MAX, settings)
+        counts = logit_columns(*operands[:2]), max_chunk_rows(*operands[:2], INT64_MAX, settings)
         return (result, operands, settings), Claim(options, data, counts)
 
     hint = _FSDP_HINT if is_dtensor(weight) else ""
     (result, operands, settings), counts = agree(group, "the sharded head", describe, hint)
-    columns, most_rows = counts.T.tolist()
+    columns, max_rows = counts.T.tolist()
     if (vocabulary := sum(columns)) == 0:
         raise ValueError("the vocabulary is empty")
     if group.size() == 1:
         return result, AgreedHead(operands, settings, vocabulary, None)
     collectives = partial(all_gather_equal, group=group), partial(dist.all_reduce, group=group)
-    shard = VocabularyShard(sum(columns[: group.rank()]), vocabulary, min(most_rows), *collectives)
+    shard = VocabularyShard(sum(columns[: group.rank()]), vocabulary, min(max_rows), *collectives)
     return result, AgreedHead(operands, settings, vocabulary, shard)
 
 

@@ -53,7 +53,7 @@ BUGS = {
     "a sum over padding": (SOFTMAX, "softmax.h", r"count = x.count;", "count = (x.count + 7) / 8 * 8;", "poison"),
     "scalar stores of the statistics": (
         *(SOFTMAX, SOFTMAX, r"writer.add\(.*?\)\);"),
-        *("global<float>(statistics, tiling.rows * 4).SetValue(tile.row * 4, row.largest);", "sharing"),
+        *("global<float>(statistics, tiling.rows * 4).SetValue(tile.row * 4, row.row_max);", "sharing"),
     ),
     "a label cut to 32 bits": (SOFTMAX, SOFTMAX, "const int64_t label =", "const int32_t label =", "result"),
     "no rescaling when the largest rises": (SOFTMAX, SOFTMAX, r"if \(tile.column > 0\)", "if (false)", "result"),

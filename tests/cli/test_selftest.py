@@ -7,22 +7,24 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pymmperf.backend import accelerators, clearance, flag, library
+from pymmperf.backend import accelerators, flag, library, selftest_record
 from pymmperf.cli import devices, main, native, selftest
-from pymmperf.cli.selftest import child, watch
-from pymmperf.cli.selftest.subject import Subject
+from pymmperf.cli.selftest import child, subprocess_runner
+from pymmperf.cli.selftest.device_under_test import DeviceUnderTest
 
 CPU, CARD, FINGERPRINT = torch.device("cpu"), torch.device("cuda", 0), {"chip": "imaginary"}
 
 
 def test_the_cpu_kernels_pass_every_check():
-    checks = dict(child.checks(Subject(CPU, flag.device_kernels("native", CPU))))
+    checks = dict(child.checks(DeviceUnderTest(CPU, flag.device_kernels("native", CPU))))
     assert {name: child.outcome(check) for name, check in checks.items()} == dict.fromkeys(checks, ("ok", ""))
 
 
 def test_kernels_without_fp64_are_not_asked_for_it():
     kernels = flag.device_kernels("native", CPU)
-    every, fewer = [dict(child.checks(Subject(CPU, kernels._replace(has_float64=has)))) for has in (True, False)]
+    every, fewer = [
+        dict(child.checks(DeviceUnderTest(CPU, kernels._replace(has_float64=has)))) for has in (True, False)
+    ]
     assert every.keys() - fewer.keys() == {name for name in every if re.search("fp64|16-byte", name)} != set()
 
 
@@ -67,7 +69,7 @@ def test_a_wrong_value_fails_its_check(check_name, kernel, fault, monkeypatch):
     good = flag.device_kernels("native", CPU)
     broken = good._replace(**{kernel: lambda *arguments: fault(getattr(good, kernel), *arguments)})
     monkeypatch.setattr(flag.loader, "dispatched_kernels", lambda _: broken)
-    (check,) = [check for name, check in child.checks(Subject(CPU, broken)) if name.startswith(check_name)]
+    (check,) = [check for name, check in child.checks(DeviceUnderTest(CPU, broken)) if name.startswith(check_name)]
     verdict, detail = child.outcome(check)
     assert verdict == "FAILED" and re.search("differ from the fallback's|relative error|with a NaN", detail)
 
@@ -109,14 +111,14 @@ send("begin", "the check"); {check}
 send("outcome", {verdict!r}, "")
 send("finished"); {end}
 """
-        monkeypatch.setattr(watch, "_SCRIPT", script)
+        monkeypatch.setattr(subprocess_runner, "_SCRIPT", script)
         return main(["selftest", "--timeout", "0.5" if "sleep" in script else "60"])
 
     return run
 
 
 def test_a_pass_is_recorded_however_long_the_build(card, capsys):
-    assert card(build="time.sleep(1)") == 0 and clearance.is_granted(FINGERPRINT)
+    assert card(build="time.sleep(1)") == 0 and selftest_record.is_granted(FINGERPRINT)
     assert "chip imaginary" in capsys.readouterr().out
 
 
@@ -132,8 +134,8 @@ def test_a_pass_is_recorded_however_long_the_build(card, capsys):
     ],
 )
 def test_any_failure_is_named_and_revokes_the_record(card, fault, named, capsys, tmp_path):
-    clearance.grant(FINGERPRINT)
-    assert card(**fault) == 1 and not clearance.is_granted(FINGERPRINT)
+    selftest_record.grant(FINGERPRINT)
+    assert card(**fault) == 1 and not selftest_record.is_granted(FINGERPRINT)
     assert named in capsys.readouterr().err
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "pid").read_text()), 0)
@@ -180,7 +182,7 @@ def test_info_shows_an_accelerator_and_only_build_loads_it(monkeypatch, tmp_path
 
     monkeypatch.setenv("PYMMPERF_CACHE_DIR", str(tmp_path))
     assert main(["info"]) == 0 and re.search(r"chip imaginary\ncuda selftest: +not passed", capsys.readouterr().out)
-    clearance.grant(FINGERPRINT)
+    selftest_record.grant(FINGERPRINT)
     assert main(["info"]) == 0 and re.search("cuda selftest: +passed", capsys.readouterr().out) and not loaded
 
     def refuse(_):

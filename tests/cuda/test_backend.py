@@ -8,7 +8,7 @@ import torch
 import triton
 
 import pymmperf
-from pymmperf.backend import accelerators, clearance, cuda, flag, library, loader
+from pymmperf.backend import accelerators, cuda, flag, library, loader, selftest_record
 from pymmperf.backend.cuda import launch, softmax
 
 GPU = torch.device("cuda", 0)
@@ -33,7 +33,7 @@ def test_auto_waits_for_the_selftest_and_native_does_not():
 
 
 def test_after_the_selftest_auto_needs_no_cpp_library(device, monkeypatch):
-    clearance.grant(cuda.fingerprint(GPU))
+    selftest_record.grant(cuda.fingerprint(GPU))
     monkeypatch.setattr(loader, "_outcome", "There is no C++ compiler.")
     launched, on_the_gpu = [], flag.device_kernels
     # Without a GPU the tensor is on the CPU, so the op is told otherwise.
@@ -60,9 +60,9 @@ def test_after_the_selftest_auto_needs_no_cpp_library(device, monkeypatch):
     ids=["Triton", "GPU", "sources", "interpreter"],
 )
 def test_a_pass_does_not_carry_over_to_another(change, monkeypatch):
-    clearance.grant(cuda.fingerprint(GPU))
+    selftest_record.grant(cuda.fingerprint(GPU))
     change(monkeypatch)
-    assert not clearance.is_granted(cuda.fingerprint(GPU))
+    assert not selftest_record.is_granted(cuda.fingerprint(GPU))
 
 
 def test_the_interpreter_counts_as_simulated():
@@ -85,7 +85,7 @@ def no_compiler(*_, **__):
     ],
 )
 def test_where_the_kernels_cannot_run_auto_falls_back_and_native_raises(change, cause, monkeypatch):
-    clearance.grant(cuda.fingerprint(GPU))
+    selftest_record.grant(cuda.fingerprint(GPU))
     change(monkeypatch)
     with pymmperf.use_backend("auto"), pytest.warns(RuntimeWarning, match=cause):
         assert pymmperf.active_backend(GPU) == "python"

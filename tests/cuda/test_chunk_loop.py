@@ -22,7 +22,7 @@ def test_accelerators_have_a_larger_default_workspace():
 
 
 def test_the_heads_gradient_is_rounded_only_once(device, sixteen_bit_products, monkeypatch):
-    monkeypatch.setattr(small, "MOST_VALUES", 0)  # On the CPU, one chunk would not go through the loop.
+    monkeypatch.setattr(small, "MAX_VALUES", 0)  # On the CPU, one chunk would not go through the loop.
     if not head.has_wide_product(torch.bfloat16, device):
         pytest.skip("this torch cannot add a 16-bit product into fp32")
     inputs = problem((32,), 8, 301, torch.bfloat16, ignored=0)

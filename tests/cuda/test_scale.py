@@ -5,15 +5,15 @@ import torch
 
 from pymmperf import linear_cross_entropy
 from pymmperf.backend.cuda import scale
-from tests.helpers import assert_same_bits
-from tests.loss_reference import assert_all_close, exact, loss_and_gradients, problem
+from tests.support.helpers import assert_same_bits
+from tests.support.loss_reference import assert_all_close, exact, loss_and_gradients, problem
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64], ids=str)
 @pytest.mark.parametrize("count", [0, 5, 8192, 3 * 8192 + 7])
 @pytest.mark.parametrize("by", [1.0, 1 / 3])
 def test_each_value_is_rounded_once_and_its_neighbours_stay(kernels, device, dtype, count, by, monkeypatch):
-    monkeypatch.setattr(scale, "_MOST_PROGRAMS", 2)
+    monkeypatch.setattr(scale, "_MAX_PROGRAMS", 2)
     stored, factor = torch.randn(count + 2).to(dtype), torch.tensor(by, dtype=torch.promote_types(dtype, torch.float32))
     on_device, expected = stored.to(device, copy=True), stored.clone()
     kernels.scale_(on_device[1:-1], factor.to(device))

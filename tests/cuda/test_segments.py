@@ -80,7 +80,7 @@ def test_the_public_ops_and_their_gradients(device):
 
 
 def test_64_bit_indices_give_the_same(kernels, device, monkeypatch):
-    monkeypatch.setattr(segments, "_MOST_UNITS_IN_32_BITS", 0)
+    monkeypatch.setattr(segments, "_MAX_UNITS_IN_32_BITS", 0)
     x, runs = torch.randn(3, 50, 9, device=device), [[30, 2, 20], [0, 25, 31]]
     result = kernels.copy_segments(x, torch.tensor(runs), 1, 1, [60], -1.0, 1.0)
     assert_same_bits(result.cpu(), row_by_row(x, runs, 1, 60, -1.0))

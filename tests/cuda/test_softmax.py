@@ -8,7 +8,7 @@ import torch
 from pymmperf import causal_lm_loss, linear_cross_entropy
 from pymmperf.backend.cuda import softmax
 from pymmperf.cli.selftest import child
-from pymmperf.cli.selftest.subject import Subject
+from pymmperf.cli.selftest.device_under_test import DeviceUnderTest
 from tests.support.loss_reference import (
     assert_all_close,
     exact,
@@ -109,7 +109,7 @@ def test_the_loss_of_finished_logits(device):
 
 
 def test_the_selftests_checks_pass(kernels, device):
-    checks = dict(child.checks(Subject(device, kernels)))
+    checks = dict(child.checks(DeviceUnderTest(device, kernels)))
     if device.type == "cpu":  # The interpreter is slow, and the tests above cover the rest.
         chosen = "softmax: bf16, (voc|ext)|copy: (every dim|strided|fills|empty|many)|offsets"
         checks = {name: check for name, check in checks.items() if re.match(chosen, name)}

@@ -49,7 +49,7 @@ def test_autocast(loss_path, dtype, hidden_is_half):
 
 
 def test_the_head_gradients_error_does_not_grow_with_the_chunk_count(backend, monkeypatch):
-    monkeypatch.setattr(small, "MOST_VALUES", 0)
+    monkeypatch.setattr(small, "MAX_VALUES", 0)
     inputs = problem((256,), 8, 301, torch.bfloat16, ignored=0)
     truth = exact(*inputs)
     whole = loss_and_gradients(linear_cross_entropy, *inputs)

@@ -96,7 +96,7 @@ class Reducer {
   }
 
   __aicore__ inline float sum(const Floats& x, const Floats& scratch) { return reduce<false>(x, scratch); }
-  __aicore__ inline float largest(const Floats& x, const Floats& scratch) { return reduce<true>(x, scratch); }
+  __aicore__ inline float maximum(const Floats& x, const Floats& scratch) { return reduce<true>(x, scratch); }
 
   // Scalar code has no exp.
   __aicore__ inline float exp(float x) {

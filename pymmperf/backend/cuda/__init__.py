@@ -41,7 +41,7 @@ def load(device: torch.device) -> Kernels:
         # Triton builds its launcher with a C compiler and Python's headers, which a container may lack.
         logits = torch.zeros(1, 1, dtype=torch.bfloat16, device=device)
         kernels.softmax_statistics(logits, logits.new_zeros(1, dtype=torch.int64), 0.0)
-    except torch.OutOfMemoryError:  # Not a lasting fault, so it must not be remembered as one.
+    except torch.OutOfMemoryError:  # Not a lasting error, so it must not be remembered as one.
         raise
     except Exception as error:
         raise NativeUnavailableError(f"Triton cannot run a kernel: {type(error).__name__}: {error}") from error

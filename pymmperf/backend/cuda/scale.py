@@ -12,7 +12,7 @@ from pymmperf.backend.cuda.launch import THREADS, VECTOR_BYTES, check_device, la
 from pymmperf.backend.kernels import FLOATS, accumulation_dtype
 
 # Enough to fill the largest GPU, and few enough that a factor of 1 costs next to nothing.
-_MOST_PROGRAMS = 4096
+_MAX_PROGRAMS = 4096
 
 
 @triton.jit
@@ -46,5 +46,5 @@ def scale_(x: Tensor, factor: Tensor) -> None:
         raise ValueError(f"factor must be one value on {x.device}, got {list(factor.shape)} on {factor.device}")
     tile = 4 * THREADS * VECTOR_BYTES // x.element_size()
     if count := x.numel():
-        programs = min(-(-count // tile), _MOST_PROGRAMS)
+        programs = min(-(-count // tile), _MAX_PROGRAMS)
         launch(scale_kernel, programs, x, factor.to(accumulation_dtype(x.dtype)), count, THREADS=THREADS, TILE=tile)

@@ -19,8 +19,8 @@ _Runs = npt.NDArray[np.int64]
 _WORDS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 # Four independent loads for each thread.
 _UNITS_PER_PROGRAM = 4 * THREADS
-_MOST_UNITS_IN_32_BITS = 1 << 31
-_MOST_RUNS = 1 << 29  # The kernel counts the table's entries in 32 bits.
+_MAX_UNITS_IN_32_BITS = 1 << 31
+_MAX_RUNS = 1 << 29  # The kernel counts the table's entries in 32 bits.
 _FILL_ENTRIES = VECTOR_BYTES // 8
 
 
@@ -63,7 +63,7 @@ def copy_segments(
         -(-units // _UNITS_PER_PROGRAM),
         *(_as_words(source, word, unit_bytes), _as_words(target, word, unit_bytes), uploaded, len(runs) + 1),
         *(units, target_rows // joined_rows, row_units, *strides, float_bits(scale)),
-        INDEX=tl.uint32 if units < _MOST_UNITS_IN_32_BITS else tl.uint64,
+        INDEX=tl.uint32 if units < _MAX_UNITS_IN_32_BITS else tl.uint64,
         SCALED=scale != 1,
         WIDE=arithmetic_type(word),
         UNITS=_UNITS_PER_PROGRAM,
@@ -75,7 +75,7 @@ def copy_segments(
 def _checked_runs(table: Tensor, source_rows: int, target_rows: int) -> _Runs:
     if table.dtype != torch.int64:
         raise TypeError(f"table must be int64, got {table.dtype}")
-    if table.dim() != 2 or table.size(1) != 3 or table.size(0) > _MOST_RUNS or not table.is_cpu:
+    if table.dim() != 2 or table.size(1) != 3 or table.size(0) > _MAX_RUNS or not table.is_cpu:
         raise ValueError(f"table must be [runs <= 2**29, 3] on the CPU, got {list(table.shape)} on {table.device}")
     runs = table.numpy()
     if len(runs) and not _is_plainly_valid(runs, source_rows, target_rows):
@@ -114,14 +114,14 @@ def _widest_layout(source: Tensor, runs: _Runs, target_rows: int) -> _Layout:
     ]
     if width > 1 and inner_stride != 1:
         return _Layout(element_bytes, width, (outer_stride, row_stride, inner_stride), 1)
-    most = VECTOR_BYTES // element_bytes
+    max_elements = VECTOR_BYTES // element_bytes
     joined_rows = 1
-    if row_stride == width and width % most:
+    if row_stride == width and width % max_elements:
         # Narrow or odd rows, such as those of the last dim, are taken several at a time if every run allows it.
-        joined_rows = math.gcd(most, target_rows, int(np.bitwise_or.reduce(runs, axis=None)))
+        joined_rows = math.gcd(max_elements, target_rows, int(np.bitwise_or.reduce(runs, axis=None)))
         width = row_stride = width * joined_rows
     address = source.data_ptr() // element_bytes
-    unit = math.gcd(most, width, outer_stride, row_stride, source.storage_offset(), address)
+    unit = math.gcd(max_elements, width, outer_stride, row_stride, source.storage_offset(), address)
     return _Layout(unit * element_bytes, width // unit, (outer_stride // unit, row_stride // unit, 1), joined_rows)
 
 

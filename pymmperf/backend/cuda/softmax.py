@@ -8,7 +8,7 @@ from pymmperf.backend.cuda.softmax_kernels import gradient_kernel, statistics_ke
 from pymmperf.backend.kernels import FLOATS, accumulation_dtype
 
 # Columns are counted in 32 bits, up to a tile past the row's end.
-_MOST_COLUMNS = 1 << 30
+_MAX_COLUMNS = 1 << 30
 # Two vectors for each thread need 32 registers, few enough for a multiprocessor to run all the threads it can.
 _VECTORS_PER_TILE = 2 * THREADS
 
@@ -54,7 +54,7 @@ def _check_rows(logits: Tensor, labels: Tensor, softcap: float) -> None:
     check_device("logits", logits)
     if logits.dtype not in FLOATS:
         raise TypeError(f"logits must be fp32, bf16, fp16 or fp64, got {logits.dtype}")
-    if logits.dim() != 2 or not 0 < logits.shape[1] <= _MOST_COLUMNS:
+    if logits.dim() != 2 or not 0 < logits.shape[1] <= _MAX_COLUMNS:
         raise ValueError(f"logits must be [rows, 0 < columns <= 2**30], got {list(logits.shape)}")
     rows, columns = logits.shape
     if (columns > 1 and logits.stride(1) != 1) or (rows > 1 and logits.stride(0) < columns):

@@ -87,7 +87,7 @@ def statistics_kernel(
     row, cap = tl.program_id(0), from_float_bits(cap_bits, WIDE)
     start, body_start, before, body = _locate(row, row_stride, columns)
     peaks = tl.full([VECTORS], LOWEST, WIDE)  # Finite, so that a tile of -inf adds 0 rather than NaN.
-    exp_totals, logit_totals = tl.zeros([VECTORS], WIDE), tl.zeros([VECTORS], WIDE)
+    sum_exps, logit_totals = tl.zeros([VECTORS], WIDE), tl.zeros([VECTORS], WIDE)
     vectors = tl.arange(0, VECTORS) * WIDTH
     tile = 0
     while tile * (VECTORS * WIDTH) < body:
@@ -96,7 +96,7 @@ def statistics_kernel(
         places = logits + body_start + (firsts[:, None] + tl.arange(0, WIDTH)[None, :])
         z, _ = _read(places, exists[:, None], cap, CAPPED)
         raised = tl.where(exists, tl.maximum(peaks, tl.max(z, 1)), peaks)
-        exp_totals = exp_totals * _exp(peaks - raised) + tl.where(exists, tl.sum(_exp(z - raised[:, None]), 1), 0)
+        sum_exps = sum_exps * _exp(peaks - raised) + tl.where(exists, tl.sum(_exp(z - raised[:, None]), 1), 0)
         logit_totals += tl.sum(z, 1)
         peaks = raised
         tile += 1
@@ -106,15 +106,15 @@ def statistics_kernel(
     edges, _edge_slopes = _read(logits + start + edge_columns, is_edge, cap, CAPPED)
     logit_total = tl.sum(logit_totals, 0) + tl.sum(edges, 0)
     edges = tl.where(is_edge, edges, float("-inf"))
-    largest = tl.maximum(tl.max(peaks, 0), tl.max(edges, 0))
-    exp_total = tl.sum(exp_totals * _exp(peaks - largest), 0) + tl.sum(_exp(edges - largest), 0)
+    row_max = tl.maximum(tl.max(peaks, 0), tl.max(edges, 0))
+    sum_exp = tl.sum(sum_exps * _exp(peaks - row_max), 0) + tl.sum(_exp(edges - row_max), 0)
     label = _label_column(labels, row, columns)
-    of_label, _label_slope = _read(logits + start + label, label >= 0, cap, CAPPED)
+    target_logit, _label_slope = _read(logits + start + label, label >= 0, cap, CAPPED)
 
     results = statistics + row.to(tl.int64) * 4
-    tl.store(results, largest)
-    tl.store(results + 1, exp_total)
-    tl.store(results + 2, of_label)
+    tl.store(results, row_max)
+    tl.store(results + 1, sum_exp)
+    tl.store(results + 2, target_logit)
     tl.store(results + 3, logit_total)
 
 

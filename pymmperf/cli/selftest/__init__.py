@@ -5,12 +5,12 @@ import math
 
 import torch
 
-from pymmperf.backend import clearance
+from pymmperf.backend import selftest_record
 from pymmperf.cli.devices import chosen_device
-from pymmperf.cli.selftest.watch import Child, ChildLostError
+from pymmperf.cli.selftest.subprocess_runner import Child, ChildLostError
 
 # Importing torch from a network disk and opening a card are slow, however quick the checks are.
-_LEAST_START_SECONDS = 300.0
+_MIN_START_SECONDS = 300.0
 
 
 class SelftestError(RuntimeError):
@@ -34,14 +34,14 @@ def run(options: argparse.Namespace) -> None:
     if failures:
         consequence = ""
         if fingerprint is not None:
-            if clearance.is_granted(fingerprint):
-                clearance.revoke(fingerprint)
+            if selftest_record.is_granted(fingerprint):
+                selftest_record.revoke(fingerprint)
             consequence = f' "auto" uses the fallback on {device.type}.'
         raise SelftestError(f"The selftest failed on {device}: {'; '.join(failures)}.{consequence}")
     print(f"The selftest passed on {device}.")
     if fingerprint is not None:
         try:
-            record = clearance.grant(fingerprint)
+            record = selftest_record.grant(fingerprint)
         except OSError as error:
             raise SelftestError(f"The pass cannot be recorded: {error}. Set PYMMPERF_CACHE_DIR.") from error
         print(f'"auto" now uses the {device.type} kernels. The record is {record}')
@@ -50,7 +50,7 @@ def run(options: argparse.Namespace) -> None:
 def _follow(child: Child, device: torch.device, timeout: float) -> tuple[dict[str, str] | None, list[str]]:
     """Print each step's outcome. Returns the fingerprint, if the device has one, and the steps that failed."""
     fingerprint, failures = None, []
-    limits = {"start": max(timeout, _LEAST_START_SECONDS), "build": math.inf}
+    limits = {"start": max(timeout, _MIN_START_SECONDS), "build": math.inf}
     step, is_finished = "start", False
     try:
         while not is_finished:

@@ -11,13 +11,13 @@ from pymmperf.backend import accelerators, flag
 from pymmperf.backend.library import NativeUnavailableError
 from pymmperf.cli.devices import chosen_device
 from pymmperf.cli.selftest import device_checks, loss_checks, segment_checks
-from pymmperf.cli.selftest.subject import Check, MismatchError, NotApplicableError, Subject
+from pymmperf.cli.selftest.device_under_test import Check, DeviceUnderTest, MismatchError, NotApplicableError
 
 
-def checks(subject: Subject) -> Iterator[Check]:
-    yield from segment_checks.checks(subject)
-    yield from loss_checks.checks(subject)
-    yield from device_checks.checks(subject)
+def checks(dut: DeviceUnderTest) -> Iterator[Check]:
+    yield from segment_checks.checks(dut)
+    yield from loss_checks.checks(dut)
+    yield from device_checks.checks(dut)
 
 
 def outcome(check: Callable[[], None]) -> tuple[str, str]:
@@ -59,6 +59,6 @@ def _run(device_name: str, send: Callable[..., None]) -> None:
     kernels = flag.device_kernels("native", device)
     assert kernels is not None
     send("outcome", "ok", "")
-    for name, check in checks(Subject(device, kernels, is_simulated="simulated" in fingerprint)):
+    for name, check in checks(DeviceUnderTest(device, kernels, is_simulated="simulated" in fingerprint)):
         send("begin", name)
         send("outcome", *outcome(check))

@@ -6,26 +6,26 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from pymmperf.cli.selftest.device_under_test import Check, DeviceUnderTest, NotApplicableError, expect_same_bits
 from pymmperf.cli.selftest.loss_checks import Expectation, random_logits
 from pymmperf.cli.selftest.segment_checks import as_table
-from pymmperf.cli.selftest.subject import Check, NotApplicableError, Subject, expect_same_bits
 
 # A card takes longer over these passes than the host takes to queue them and the kernel.
 _BACKLOG_ELEMENTS, _BACKLOG_PASSES = 1 << 25, 64
 
 
-def checks(subject: Subject) -> Iterator[Check]:
-    yield "order: after a queued producer on a side stream", partial(_ordering, subject)
-    yield "offsets: beyond 2**31 elements", partial(_far_offsets, subject)
+def checks(dut: DeviceUnderTest) -> Iterator[Check]:
+    yield "order: after a queued producer on a side stream", partial(_ordering, dut)
+    yield "offsets: beyond 2**31 elements", partial(_far_offsets, dut)
 
 
-def _after_a_producer(subject: Subject, values: Tensor, kernel: Callable[[Tensor], Tensor]) -> Tensor:
+def _after_a_producer(dut: DeviceUnderTest, values: Tensor, kernel: Callable[[Tensor], Tensor]) -> Tensor:
     """A kernel that is on another stream, or jumps the queue, reads zeros in place of `values`."""
-    runtime = torch.get_device_module(subject.device)
-    is_card = subject.device.type != "cpu" and not subject.is_simulated
-    ballast = subject.put(torch.zeros(_BACKLOG_ELEMENTS if is_card else 1))
-    staged, produced = subject.put(values), subject.put(torch.zeros_like(values))
-    kernel(subject.put(values))  # The first launch may compile, during which the backlog would drain.
+    runtime = torch.get_device_module(dut.device)
+    is_card = dut.device.type != "cpu" and not dut.is_simulated
+    ballast = dut.put(torch.zeros(_BACKLOG_ELEMENTS if is_card else 1))
+    staged, produced = dut.put(values), dut.put(torch.zeros_like(values))
+    kernel(dut.put(values))  # The first launch may compile, during which the backlog would drain.
     runtime.synchronize()
     with runtime.stream(runtime.Stream()):
         for _ in range(_BACKLOG_PASSES):
@@ -36,29 +36,29 @@ def _after_a_producer(subject: Subject, values: Tensor, kernel: Callable[[Tensor
     return consumed
 
 
-def _ordering(subject: Subject) -> None:
-    kernels, logits, labels = subject.kernels, random_logits(4, 512, torch.float32), torch.arange(4)
+def _ordering(dut: DeviceUnderTest) -> None:
+    kernels, logits, labels = dut.kernels, random_logits(4, 512, torch.float32), torch.arange(4)
     expectation = Expectation(logits, labels, 0.0)
-    labels, factors, table = subject.put(labels), subject.put(expectation.factors), as_table([(2, 0, 2), (0, 2, 2)])
+    labels, factors, table = dut.put(labels), dut.put(expectation.factors), as_table([(2, 0, 2), (0, 2, 2)])
 
     def gradient(x: Tensor) -> Tensor:
         kernels.softmax_gradient_(x, labels, factors, 0.0)
         return x
 
-    after_a_producer = partial(_after_a_producer, subject, logits)
+    after_a_producer = partial(_after_a_producer, dut, logits)
     copied = after_a_producer(lambda x: kernels.copy_segments(x, table, 0, 1, [4], 0, 1.0))
     expect_same_bits("the copy", copied, logits.roll(2, 0))
     expectation.check_statistics(after_a_producer(lambda x: kernels.softmax_statistics(x, labels, 0.0)))
     expectation.check_gradient(after_a_producer(gradient))
 
 
-def _far_offsets(subject: Subject) -> None:
+def _far_offsets(dut: DeviceUnderTest) -> None:
     """Three short rows, 2**30 elements apart. Nothing else of the 4 GiB is touched."""
-    if subject.is_simulated:
+    if dut.is_simulated:
         raise NotApplicableError("the device is simulated")
     gap, columns = 1 << 30, 256
     try:
-        memory = torch.empty(2 * gap + columns, dtype=torch.bfloat16, device=subject.device)
+        memory = torch.empty(2 * gap + columns, dtype=torch.bfloat16, device=dut.device)
     except RuntimeError:
         raise NotApplicableError("it needs 4 GiB of free memory") from None
     logits, labels = random_logits(3, columns, torch.bfloat16), torch.arange(3)
@@ -66,9 +66,9 @@ def _far_offsets(subject: Subject) -> None:
     for row, values in zip(rows, logits, strict=True):
         row.copy_(values)
     table = as_table([(i * gap // columns, i, 1) for i in range(3)])
-    copied = subject.kernels.copy_segments(memory.view(-1, columns), table, 0, 1, [3], 0, 1.0)
+    copied = dut.kernels.copy_segments(memory.view(-1, columns), table, 0, 1, [3], 0, 1.0)
     expect_same_bits("the copy", copied, logits)
-    spread, labels = memory.as_strided((3, columns), (gap, 1)), subject.put(labels)
-    expectation.check_statistics(subject.kernels.softmax_statistics(spread, labels, 0.0))
-    subject.kernels.softmax_gradient_(spread, labels, subject.put(expectation.factors), 0.0)
+    spread, labels = memory.as_strided((3, columns), (gap, 1)), dut.put(labels)
+    expectation.check_statistics(dut.kernels.softmax_statistics(spread, labels, 0.0))
+    dut.kernels.softmax_gradient_(spread, labels, dut.put(expectation.factors), 0.0)
     expectation.check_gradient(torch.stack([row.cpu() for row in rows]))

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from pymmperf.backend.flag import use_backend
 from pymmperf.backend.kernels import accumulation_dtype
-from pymmperf.cli.selftest.subject import (
+from pymmperf.cli.selftest.device_under_test import (
     Check,
+    DeviceUnderTest,
     MismatchError,
-    Subject,
     expect_near_in_norm,
     expect_same_bits,
     expect_within,
@@ -31,15 +31,15 @@ _LOSS_TOLERANCE = {torch.float32: 2e-3, torch.float16: 4e-3, torch.bfloat16: 2e-
 _NEGLIGIBLE, _FAR_BELOW = 1e-22, -1e30
 
 
-def checks(subject: Subject) -> Iterator[Check]:
-    for dtype, name in subject.floats().items():
-        yield f"softmax: {name}, small odd vocabularies", partial(_small_vocabularies, subject, dtype)
-        yield f"softmax: {name}, vocabulary of {_LARGE_VOCABULARY:,}", partial(_large_vocabulary, subject, dtype)
-        yield f"softmax: {name}, extreme and infinite logits", partial(_extremes, subject, dtype)
-        yield f"loss: {name}, every option", partial(_options, subject, dtype)
+def checks(dut: DeviceUnderTest) -> Iterator[Check]:
+    for dtype, name in dut.floats().items():
+        yield f"softmax: {name}, small odd vocabularies", partial(_small_vocabularies, dut, dtype)
+        yield f"softmax: {name}, vocabulary of {_LARGE_VOCABULARY:,}", partial(_large_vocabulary, dut, dtype)
+        yield f"softmax: {name}, extreme and infinite logits", partial(_extremes, dut, dtype)
+        yield f"loss: {name}, every option", partial(_options, dut, dtype)
         yield (
             f"loss: {name}, vocabulary of {_LARGE_VOCABULARY:,}",
-            partial(_compare_loss, subject, dtype, 3, _LARGE_VOCABULARY),
+            partial(_compare_loss, dut, dtype, 3, _LARGE_VOCABULARY),
         )
 
 
@@ -83,67 +83,62 @@ class Expectation:
         expect_within(f"the gradient of {self._what}", actual, self._dtype, self._gradient, self._gradient_allowance)
 
 
-def _compare_softmax(subject: Subject, logits: Tensor, labels: Tensor, softcap: float, margin: int = 0) -> None:
+def _compare_softmax(dut: DeviceUnderTest, logits: Tensor, labels: Tensor, softcap: float, margin: int = 0) -> None:
     """Each row lies between two margins, which must stay as they are."""
     expectation, columns = Expectation(logits, labels, softcap), slice(margin, margin + logits.shape[1])
     framed = torch.nn.functional.pad(logits, (margin, margin), value=1000)
-    on_device, labels = subject.put(framed), subject.put(labels)
-    expectation.check_statistics(subject.kernels.softmax_statistics(on_device[:, columns], labels, softcap))
-    subject.kernels.softmax_gradient_(on_device[:, columns], labels, subject.put(expectation.factors), softcap)
+    on_device, labels = dut.put(framed), dut.put(labels)
+    expectation.check_statistics(dut.kernels.softmax_statistics(on_device[:, columns], labels, softcap))
+    dut.kernels.softmax_gradient_(on_device[:, columns], labels, dut.put(expectation.factors), softcap)
     after = on_device.cpu()
     expectation.check_gradient(after[:, columns])
     framed[:, columns] = after[:, columns]
     expect_same_bits("the memory around the logits", after, framed)
 
 
-def _small_vocabularies(subject: Subject, dtype: torch.dtype) -> None:
+def _small_vocabularies(dut: DeviceUnderTest, dtype: torch.dtype) -> None:
     for columns, softcap, margin in ((1, 0.0, 0), (7, 2.0, 0), (257, 0.0, 3), (1031, 30.0, 1), (8195, 0.0, 0)):
         # The last three labels are in other vocabulary shards. The very last would be in this one as an int32.
         labels = torch.tensor([0, columns - 1, columns // 2, -1, columns, 2**32])
-        _compare_softmax(subject, random_logits(len(labels), columns, dtype), labels, softcap, margin)
+        _compare_softmax(dut, random_logits(len(labels), columns, dtype), labels, softcap, margin)
     for rows in (0, 67):  # None, and more than an NPU has cores.
-        _compare_softmax(subject, random_logits(rows, 33, dtype), torch.randint(33, (rows,)), 0.0)
+        _compare_softmax(dut, random_logits(rows, 33, dtype), torch.randint(33, (rows,)), 0.0)
 
 
-def _large_vocabulary(subject: Subject, dtype: torch.dtype) -> None:
+def _large_vocabulary(dut: DeviceUnderTest, dtype: torch.dtype) -> None:
     for columns, softcap in ((_LARGE_VOCABULARY, 0.0), (_LARGE_VOCABULARY + 1, 30.0)):
         logits = random_logits(2, columns, dtype)
         logits[0, -1] = logits[1, 0] = 20  # A peak that comes last, and one that comes first.
-        _compare_softmax(subject, logits, torch.tensor([77_777, columns - 1]), softcap)
+        _compare_softmax(dut, logits, torch.tensor([77_777, columns - 1]), softcap)
 
 
-def _extremes(subject: Subject, dtype: torch.dtype) -> None:
+def _extremes(dut: DeviceUnderTest, dtype: torch.dtype) -> None:
     logits, labels = random_logits(5, 9001, dtype), torch.tensor([1, 9000, -1, 3, 4])
     logits[0, ::2] = logits[1, :-1] = logits[2] = -math.inf
     logits[3] += 200
     logits[4] -= 200
     for softcap in (0.0, 5.0):
-        _compare_softmax(subject, logits, labels, softcap)
+        _compare_softmax(dut, logits, labels, softcap)
 
     # A loss scaler relies on seeing an overflow.
     logits = random_logits(3, 300, dtype)
     logits[0, 17], logits[1, 299] = math.nan, math.inf
-    statistics = subject.kernels.softmax_statistics(subject.put(logits), subject.put(labels[:3]), 0.0).cpu()
+    statistics = dut.kernels.softmax_statistics(dut.put(logits), dut.put(labels[:3]), 0.0).cpu()
     if statistics[:, :2].isfinite().all(1).tolist() != [False, False, True]:
         raise MismatchError(f"rows with a NaN, with an infinity and with neither gave {statistics.tolist()}")
-    if (
-        subject.kernels.softmax_statistics(subject.put(logits), subject.put(labels[:3]), 5.0)
-        .cpu()[0, :2]
-        .isfinite()
-        .all()
-    ):
+    if dut.kernels.softmax_statistics(dut.put(logits), dut.put(labels[:3]), 5.0).cpu()[0, :2].isfinite().all():
         raise MismatchError("the soft cap made a NaN finite")
-    gradient = subject.put(torch.zeros(3, 300, dtype=dtype))
+    gradient = dut.put(torch.zeros(3, 300, dtype=dtype))
     scales = [math.nan, math.inf, 1e6]  # The last overflows fp16 only as it is rounded.
     factors = torch.tensor([[0, scale, 0, 0] for scale in scales], dtype=accumulation_dtype(dtype))
-    subject.kernels.softmax_gradient_(gradient, subject.put(labels[:3]), subject.put(factors), 0.0)
+    dut.kernels.softmax_gradient_(gradient, dut.put(labels[:3]), dut.put(factors), 0.0)
     if gradient.cpu()[:, 0].isfinite().tolist() != [False, False, dtype != torch.float16]:
         raise MismatchError(f"gradients of {scales} were stored as {gradient.cpu()[:, 0].tolist()}")
 
 
-def _options(subject: Subject, dtype: torch.dtype) -> None:
+def _options(dut: DeviceUnderTest, dtype: torch.dtype) -> None:
     tokens, vocabulary = 13, 301
-    compare = partial(_compare_loss, subject, dtype, tokens, vocabulary)
+    compare = partial(_compare_loss, dut, dtype, tokens, vocabulary)
     extras = {"bias": torch.randn(vocabulary).to(dtype), "token_weights": torch.arange(tokens) % 4 / 2}
     for budget in ({}, {"workspace_bytes": 8 << 10 if dtype == torch.float64 else 16 << 10}):  # One chunk, and several.
         compare(**budget)
@@ -151,24 +146,24 @@ def _options(subject: Subject, dtype: torch.dtype) -> None:
     compare(reduction="none", ignore_index=5, **extras)
 
 
-def _compare_loss(subject: Subject, dtype: torch.dtype, tokens: int, vocabulary: int, **options: Any) -> None:
+def _compare_loss(dut: DeviceUnderTest, dtype: torch.dtype, tokens: int, vocabulary: int, **options: Any) -> None:
     width = 16
     labels = torch.randint(vocabulary, (tokens,))
     labels[1::5] = options.get("ignore_index", -100)
     hidden, weight = torch.randn(tokens, width).to(dtype), (torch.randn(vocabulary, width) / 3).to(dtype)
     arguments = {"hidden": hidden, "weight": weight, "labels": labels, **options}
-    upstream = 256 * (torch.rand(tokens if options.get("reduction") == "none" else ()) + 0.5)  # As a loss scale is.
+    grad_output = 256 * (torch.rand(tokens if options.get("reduction") == "none" else ()) + 0.5)  # As a loss scale is.
 
     def loss_and_gradients(backend: str, place: Any) -> dict[str, Tensor]:
         placed = {name: place(x) if isinstance(x, Tensor) else x for name, x in arguments.items()}
         operands = {name: placed[name].requires_grad_() for name in ("hidden", "weight", "bias") if name in placed}
         with use_backend(backend):
             loss = linear_cross_entropy(**placed)
-        gradients = torch.autograd.grad((loss * place(upstream)).sum(), list(operands.values()))
+        gradients = torch.autograd.grad((loss * place(grad_output)).sum(), list(operands.values()))
         return {"the loss": loss, **{f"the gradient of {name}": x for name, x in zip(operands, gradients, strict=True)}}
 
     expected = loss_and_gradients("python", lambda x: x.to(torch.float64, copy=True) if x.is_floating_point() else x)
-    for name, actual in loss_and_gradients("native", subject.put).items():
+    for name, actual in loss_and_gradients("native", dut.put).items():
         what = f"{name} with {', '.join(options) or 'no options'}"
         result_dtype = accumulation_dtype(dtype) if name == "the loss" else dtype
         expect_near_in_norm(what, actual, result_dtype, expected[name].detach(), _LOSS_TOLERANCE[dtype])

@@ -30,14 +30,14 @@ def _in_chunks(
     bias: Tensor | None,
     labels: Tensor,
     token_weights: Tensor | None,
-    upstream: Tensor | None,
+    grad_output: Tensor | None,
     wanted: Sequence[bool],
     *settings: Any,
     shard: VocabularyShard | None = None,
 ) -> tuple[Tensor, ...]:
     """The loss, and the gradients of hidden, weight and bias. An operator cannot return None, so those that are
     not `wanted` are empty."""
-    inputs = hidden, weight, bias, labels, token_weights, upstream
+    inputs = hidden, weight, bias, labels, token_weights, grad_output
     loss, gradients = run_chunks(*inputs, wanted, Settings(*settings), shard)
     return loss, *[hidden.new_empty(0) if gradient is None else gradient for gradient in gradients]
 
@@ -74,21 +74,21 @@ def _scale_(gradients: list[Tensor], factor: Tensor, settings: Settings) -> None
         (multiply_ if kernels is None else kernels.scale_)(gradient, factor)
 
 
-def _gradients(ctx: Any, upstream: Tensor) -> list[Tensor | None]:
+def _gradients(ctx: Any, grad_output: Tensor) -> list[Tensor | None]:
     """Of hidden, weight and bias."""
     needed, saved = list(ctx.needs_input_grad[:3]), ctx.saved_tensors
     inputs, gradients = saved[:5], saved[5:]
     with torch.no_grad():
         if any(need and not ready for need, ready in zip(needed, ctx.ready, strict=True)):
-            gradients = ctx.recompute(*inputs, upstream, needed, *ctx.settings)[1:]
-        elif type(upstream) is not Tensor:  # Being traced: the compiler decides which buffers to reuse.
-            gradients = [gradient * upstream for gradient in gradients]
+            gradients = ctx.recompute(*inputs, grad_output, needed, *ctx.settings)[1:]
+        elif type(grad_output) is not Tensor:  # Being traced: the compiler decides which buffers to reuse.
+            gradients = [gradient * grad_output for gradient in gradients]
         else:
             # Autograd adopts these aliases as `.grad` without a copy, so a second backward has to recompute.
             gradients, ctx.ready = [gradient.data for gradient in gradients], [False] * 3
-            _scale_(list(compress(gradients, needed)), upstream, Settings(*ctx.settings))
+            _scale_(list(compress(gradients, needed)), grad_output, Settings(*ctx.settings))
     if torch.is_grad_enabled():
-        gradients = [_FirstDerivativeOnly.apply(gradient, upstream, *inputs[:3]) for gradient in gradients]
+        gradients = [_FirstDerivativeOnly.apply(gradient, grad_output, *inputs[:3]) for gradient in gradients]
     return [gradient if need else None for gradient, need in zip(gradients, needed, strict=True)]
 
 
@@ -98,13 +98,13 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, upstream: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    gradients = [None] * 3 if upstream is None else _gradients(ctx, upstream)
+def _backward(ctx: Any, grad_output: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    gradients = [None] * 3 if grad_output is None else _gradients(ctx, grad_output)
     return *gradients, *[None] * (4 + len(ctx.settings))
 
 
 class _FirstDerivativeOnly(torch.autograd.Function):
-    """`once_differentiable` raises only if the upstream gradient requires one; otherwise a gradient penalty would
+    """`once_differentiable` raises only if grad_output requires one; otherwise a gradient penalty would
     silently become a constant."""
 
     @staticmethod
@@ -121,7 +121,7 @@ _NAME = "pymmperf::linear_cross_entropy"
 torch.library.define(
     _NAME,
     "(Tensor hidden, Tensor? weight, Tensor? bias, Tensor labels, Tensor? token_weights, "
-    "Tensor? upstream, bool[] wanted, str reduction, int ignore_index, float label_smoothing, float z_loss, "
+    "Tensor? grad_output, bool[] wanted, str reduction, int ignore_index, float label_smoothing, float z_loss, "
     "float softcap, int workspace_bytes, ScalarType operand_dtype, str backend) -> (Tensor, Tensor, Tensor, Tensor)",
     tags=HOST_WORK_TAGS,
 )
@@ -142,8 +142,8 @@ class _ShardedLoss(torch.autograd.Function):
         return output[0]
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx, upstream), None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gradients(ctx, grad_output), None
 
 
 def differentiable_loss(

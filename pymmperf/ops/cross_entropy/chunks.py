@@ -19,7 +19,7 @@ _VALUES_PER_ROW = 48
 # The gathered hidden state and its gradient, each in up to three dtypes.
 _COPIES_PER_HIDDEN_ROW = 5
 # By this length, reading the weight once a chunk is a negligible part of the work.
-_MOST_ROWS = 16384
+_MAX_ROWS = 16384
 # An accelerator multiplies in tiles of up to this many rows, and a partly filled tile costs as much as a full one.
 _PRODUCT_TILE_ROWS = 256
 
@@ -41,25 +41,25 @@ def run_chunks(
     bias: Tensor | None,
     labels: Tensor,
     token_weights: Tensor | None,
-    upstream: Tensor | None,
+    grad_output: Tensor | None,
     wanted: Sequence[bool],
     settings: Settings,
     shard: VocabularyShard | None = None,
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """The loss, and the `wanted` gradients of hidden, weight and bias for the loss's gradient `upstream` (or 1).
+    """The loss, and the `wanted` gradients of hidden, weight and bias for the loss's gradient `grad_output` (or 1).
 
     With no `weight`, `hidden` is the logits.
     """
     dtype, columns = accumulation_dtype(settings.operand_dtype), logit_columns(hidden, weight)
     vocabulary = columns if shard is None else shard.vocabulary
-    workspace, head, kernels = _equipment(hidden, weight, bias, settings)
-    most_rows = most_chunk_rows(hidden, weight, labels.numel(), settings) if shard is None else shard.most_chunk_rows
+    workspace, head, kernels = _make_components(hidden, weight, bias, settings)
+    max_rows = max_chunk_rows(hidden, weight, labels.numel(), settings) if shard is None else shard.max_chunk_rows
     wants_hidden, wants_weight, wants_bias = wanted
     hidden_gradient = workspace.allocate(hidden.shape, hidden.dtype).zero_() if wants_hidden else None
     tokens = CountedTokens(labels, token_weights, settings.ignore_index, vocabulary, dtype, _counting_budget(settings))
-    chunk_count = max(1, -(-tokens.count // most_rows))  # The fewest: each chunk reads the whole weight twice.
+    chunk_count = max(1, -(-tokens.count // max_rows))  # The fewest: each chunk reads the whole weight twice.
     chunk_rows = max(1, -(-tokens.count // chunk_count))
-    if not hidden.is_cpu and (in_whole_tiles := chunk_rows + -chunk_rows % _PRODUCT_TILE_ROWS) <= most_rows:
+    if not hidden.is_cpu and (in_whole_tiles := chunk_rows + -chunk_rows % _PRODUCT_TILE_ROWS) <= max_rows:
         chunk_rows = in_whole_tiles
     per_token = settings.reduction == "none"
     loss = hidden.new_zeros(labels.shape if per_token else (chunk_count,), dtype=dtype)
@@ -84,8 +84,8 @@ def run_chunks(
         if not any(wanted) or not columns:
             continue
 
-        if upstream is not None:
-            row_weights = row_weights * (upstream.take(rows) if per_token else upstream)
+        if grad_output is not None:
+            row_weights = row_weights * (grad_output.take(rows) if per_token else grad_output)
         kernels.gradient_(logits, row_labels, _gradient_factors(statistics, row_weights, vocabulary, settings))
         if hidden_gradient is not None:
             by_token = hidden_gradient.view(labels.numel(), hidden.shape[-1])
@@ -111,9 +111,9 @@ def logit_columns(hidden: Tensor, weight: Tensor | None) -> int:
     return hidden.shape[-1] if weight is None else len(weight)
 
 
-def most_chunk_rows(hidden: Tensor, weight: Tensor | None, tokens: int, settings: Settings) -> int:
+def max_chunk_rows(hidden: Tensor, weight: Tensor | None, tokens: int, settings: Settings) -> int:
     """How many of up to `tokens` fit the budget at once. It depends on the back end, the CPU and the weight."""
-    _, head, kernels = _equipment(hidden, weight, None, settings)
+    _, head, kernels = _make_components(hidden, weight, None, settings)
     columns, width = logit_columns(hidden, weight), 0 if weight is None else weight.shape[1]
     budget, sum_bytes = settings.workspace_bytes, accumulation_dtype(head.dtype).itemsize
     if (logit_bytes := columns * sum_bytes) > budget:
@@ -122,14 +122,14 @@ def most_chunk_rows(hidden: Tensor, weight: Tensor | None, tokens: int, settings
     row_bytes += sum_bytes * (width * _COPIES_PER_HIDDEN_ROW + _VALUES_PER_ROW)
     # An eighth is left to the matrix library, for its own buffers.
     free = budget - budget // 8 - head.tile_bytes - counting_bytes(tokens, _counting_budget(settings))
-    return min(_MOST_ROWS, max(1, free // row_bytes))
+    return min(_MAX_ROWS, max(1, free // row_bytes))
 
 
 def _counting_budget(settings: Settings) -> int:
     return settings.workspace_bytes // 16
 
 
-def _equipment(
+def _make_components(
     hidden: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Settings
 ) -> tuple[Workspace, Head | NoHead, Softmax]:
     native = device_kernels(settings.backend, hidden.device, settings.operand_dtype == torch.float64)
@@ -156,22 +156,22 @@ def _gather_rows(hidden: Tensor, rows: Tensor, workspace: Workspace) -> Tensor:
 
 
 def _row_losses(statistics: Tensor, vocabulary: int, settings: Settings) -> Tensor:
-    largest, exp_total, of_label, logit_total = statistics.unbind(1)
-    log_total = exp_total.log()
+    row_max, sum_exp, target_logit, logit_total = statistics.unbind(1)
+    log_total = sum_exp.log()
     # The large terms cancel first, so a confident token keeps the digits of its small loss.
-    losses = (largest - of_label) + log_total
+    losses = (row_max - target_logit) + log_total
     if settings.label_smoothing:
-        uniform_losses = (largest - logit_total / vocabulary) + log_total
+        uniform_losses = (row_max - logit_total / vocabulary) + log_total
         losses = (1 - settings.label_smoothing) * losses + settings.label_smoothing * uniform_losses
     if settings.z_loss:
-        losses += settings.z_loss * (largest + log_total).square()
+        losses += settings.z_loss * (row_max + log_total).square()
     return losses
 
 
-def _gradient_factors(statistics: Tensor, upstream: Tensor, vocabulary: int, settings: Settings) -> Tensor:
-    largest, exp_total, _, _ = statistics.unbind(1)
-    scale = upstream / exp_total
+def _gradient_factors(statistics: Tensor, grad_output: Tensor, vocabulary: int, settings: Settings) -> Tensor:
+    row_max, sum_exp, _, _ = statistics.unbind(1)
+    scale = grad_output / sum_exp
     if settings.z_loss:
-        scale *= 1 + 2 * settings.z_loss * (largest + exp_total.log())
+        scale *= 1 + 2 * settings.z_loss * (row_max + sum_exp.log())
     smoothing = settings.label_smoothing
-    return torch.stack([largest, scale, upstream * (smoothing / vocabulary), upstream * (1 - smoothing)], dim=1)
+    return torch.stack([row_max, scale, grad_output * (smoothing / vocabulary), grad_output * (1 - smoothing)], dim=1)

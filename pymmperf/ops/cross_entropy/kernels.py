@@ -60,15 +60,15 @@ class FallbackSoftmax:
             torch.addcmul(z.new_ones(()), z, z, value=-1, out=self._slopes)
             z.mul_(self._softcap)
         # Finite, so that a vocabulary shard of -inf adds 0 rather than NaN.
-        self._largest = z.amax(1, keepdim=True).clamp_(min=torch.finfo(z.dtype).min)
+        self._row_max = z.amax(1, keepdim=True).clamp_(min=torch.finfo(z.dtype).min)
         columns, is_here = _label_columns(labels, z.shape[1])
-        of_label, total = torch.where(is_here, z.gather(1, columns), 0), z.sum(1, keepdim=True)
-        self._exps = torch.threshold_(z.sub_(self._largest), _LOG_SMALLEST_PROBABILITY[z.dtype], -math.inf).exp_()
-        return torch.cat([self._largest, self._exps.sum(1, keepdim=True), of_label, total], dim=1)
+        target_logit, total = torch.where(is_here, z.gather(1, columns), 0), z.sum(1, keepdim=True)
+        self._exps = torch.threshold_(z.sub_(self._row_max), _LOG_SMALLEST_PROBABILITY[z.dtype], -math.inf).exp_()
+        return torch.cat([self._row_max, self._exps.sum(1, keepdim=True), target_logit, total], dim=1)
 
     def gradient_(self, logits: Tensor, labels: Tensor, factors: Tensor) -> None:
         shift, scale, uniform, hit = factors.split(1, dim=1)
-        gradient = torch.addcmul(-uniform, self._exps, scale * (self._largest - shift).exp(), out=self._exps)
+        gradient = torch.addcmul(-uniform, self._exps, scale * (self._row_max - shift).exp(), out=self._exps)
         columns, is_here = _label_columns(labels, logits.shape[1])
         gradient.scatter_add_(1, columns, torch.where(is_here, -hit, 0))
         if self._softcap:

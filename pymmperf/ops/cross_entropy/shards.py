@@ -12,7 +12,7 @@ class VocabularyShard(NamedTuple):
     """The label of this shard's first logit."""
     vocabulary: int
     """Of all shards together."""
-    most_chunk_rows: int
+    max_chunk_rows: int
     """The same on all ranks, so that their chunks are."""
     gather: Callable[[Tensor], Tensor]
     """Stacks every shard's tensor."""
@@ -29,7 +29,7 @@ def statistics_of_nothing(rows: int, like: Tensor) -> Tensor:
 
 def combine_statistics(by_shard: Tensor) -> Tensor:
     """From [shards, rows, 4] to the [rows, 4] of the whole vocabulary."""
-    peaks, exp_totals, of_labels, logit_totals = by_shard.unbind(2)
-    largest = peaks.amax(0)
-    exp_total = (exp_totals * (peaks - largest).exp()).sum(0)
-    return torch.stack([largest, exp_total, of_labels.sum(0), logit_totals.sum(0)], dim=1)
+    peaks, sum_exps, target_logits, logit_totals = by_shard.unbind(2)
+    row_max = peaks.amax(0)
+    sum_exp = (sum_exps * (peaks - row_max).exp()).sum(0)
+    return torch.stack([row_max, sum_exp, target_logits.sum(0), logit_totals.sum(0)], dim=1)

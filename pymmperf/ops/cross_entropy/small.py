@@ -10,7 +10,7 @@ from pymmperf.ops.checks import is_traced
 from pymmperf.ops.cross_entropy.chunks import Settings
 
 # Beyond this many values in the operands and the logits, the loop's fixed cost is a small share of the time.
-MOST_VALUES = 1 << 21
+MAX_VALUES = 1 << 21
 # A value, its gradient, and their copies in another dtype or layout.
 _BYTES_PER_VALUE = 48
 
@@ -18,7 +18,7 @@ _BYTES_PER_VALUE = 48
 def is_small(hidden: Tensor, weight: Tensor | None, labels: Tensor, settings: Settings) -> bool:
     if not hidden.is_cpu or (native := native_module(settings.backend)) is None:
         return False
-    return native.is_small_loss(hidden, weight, labels, min(MOST_VALUES, settings.workspace_bytes // _BYTES_PER_VALUE))
+    return native.is_small_loss(hidden, weight, labels, min(MAX_VALUES, settings.workspace_bytes // _BYTES_PER_VALUE))
 
 
 def small_loss(*inputs: Any) -> tuple[Tensor, ...]:
@@ -36,4 +36,4 @@ def shortcut(hidden: Any, weight: Any, bias: Any, labels: Any, reduction: Any, *
         return None
     if (native := native_module(requested_backend())) is None:
         return None
-    return native.small_loss_shortcut(hidden, weight, bias, labels, reduction == "mean", *options, MOST_VALUES)
+    return native.small_loss_shortcut(hidden, weight, bias, labels, reduction == "mean", *options, MAX_VALUES)

@@ -51,8 +51,8 @@ class CountedTokens:
             if not self._block_counts:
                 self._first_block = _chosen_first(indices, counts)
             outside = (block_labels != ignore_index) & ((block_labels < 0) | (block_labels >= vocabulary))
-            faults, count = torch.stack([outside.sum(), counts.sum()]).tolist()
-            if faults:
+            errors, count = torch.stack([outside.sum(), counts.sum()]).tolist()
+            if errors:
                 position = [int(i) for i in unravel(indices[outside][0], labels.shape)]
                 raise label_error(position, int(block_labels[outside][0]), vocabulary, ignore_index)
             self._block_counts.append(count)

@@ -116,7 +116,7 @@ class _Search:
 
 
 def _meet_counts(costs: list[int], sizes: list[int], owners: list[int], counts: list[int]) -> list[int]:
-    """Each rank keeps its largest items, up to its count; the rest are dealt to the free places."""
+    """Each rank keeps its largest items, up to its count; the rest are assigned to the free places."""
     free, loads, released = list(counts), [0] * len(counts), set()
     for item in descending_order(sizes):
         if free[owners[item]] == 0:

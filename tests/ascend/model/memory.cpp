@@ -11,7 +11,7 @@ std::vector<Traffic> traffic;
 
 namespace {
 
-constexpr uint64_t kMostLines = 4095, kLongestLine = 2097151, kCacheLine = 64;
+constexpr uint64_t kMaxLines = 4095, kLongestLine = 2097151, kCacheLine = 64;
 
 struct Access {
   uintptr_t start, end;
@@ -59,7 +59,7 @@ void check_sharing() {
 // Returns the distance between lines in the on-chip buffer.
 uint64_t check_transfer(Local local, const Transfer& transfer) {
   check(local.place != Place::VECCALC, "operand", "DataCopyPad does not reach VECCALC");
-  check(transfer.lines >= 1 && transfer.lines <= kMostLines, "operand", "blockCount is out of range");
+  check(transfer.lines >= 1 && transfer.lines <= kMaxLines, "operand", "blockCount is out of range");
   check(transfer.bytes >= 1 && transfer.bytes <= kLongestLine, "operand", "blockLen is out of range");
   check(transfer.bytes % transfer.element_bytes == 0, "operand", "blockLen is not whole elements");
   return whole_blocks(transfer.bytes) + transfer.local_gap * kBlock;

@@ -12,7 +12,7 @@
 namespace model {
 namespace {
 
-constexpr int kMostBuffers = 64, kEventIds = 8;
+constexpr int kMaxBuffers = 64, kEventIds = 8;
 const char* const kPipeNames[] = {"S", "V", "MTE2", "MTE3"};
 
 // For each pipe, the number of its last instruction that is known to have finished.
@@ -145,7 +145,7 @@ void wait_flag(Pipe from, Pipe to, int id) {
 Local reserve(Place place, uint32_t bytes) {
   const uint32_t start = core.values.size(), end = start + whole_blocks(bytes);
   check(end <= settings.buffer_bytes, "capacity", "the on-chip buffer is full");
-  check(++core.buffers <= kMostBuffers, "capacity", "too many buffers");
+  check(++core.buffers <= kMaxBuffers, "capacity", "too many buffers");
   core.values.resize(end, 0xff);
   core.is_defined.resize(end, 0);
   core.blocks.resize(end / kBlock);

@@ -21,7 +21,7 @@ class NotApplicableError(Exception):
     pass
 
 
-class Subject(NamedTuple):
+class DeviceUnderTest(NamedTuple):
     """The kernels under test. Their inputs and the fallback's results are made on the CPU."""
 
     device: torch.device
