@@ -183,7 +183,7 @@ def _checked_denominator(denominator: float | Tensor | None, targets: Targets, m
     if isinstance(denominator, Denominator):
         if denominator.mode != mode:
             raise ValueError(f"the denominator was counted for mode={denominator.mode!r}, but the mode is {mode!r}")
-        if not denominator.is_packed and (targets.bounds % max(targets.labels.shape[-1], 1)).any():
+        if not denominator.is_packed and targets.is_packed:
             raise ValueError("the batch is packed, but loss_denominator was not given cu_seqlens")
     if isinstance(denominator, Tensor):
         if denominator.numel() != 1 or denominator.requires_grad:

@@ -29,6 +29,12 @@ class Targets(NamedTuple):
     divisor_share: int | float
     """What this micro-batch adds to the denominator: an exact integer in every mode but "sqrt_weighted"."""
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether some sample is only a part of its row."""
+        lengths = np.diff(self.bounds)
+        return bool(((lengths > 1) & (lengths < self.labels.shape[-1])).any())
+
 
 def make_targets(labels: Tensor, mode: str, cu_seqlens: Integers | None, ignore_index: int, shifted: bool) -> Targets:
     """Waits once for the device, if `labels` is on one."""
@@ -52,11 +58,13 @@ def make_targets(labels: Tensor, mode: str, cu_seqlens: Integers | None, ignore_
 
     counts = labels_by_sample(labels)
     sample_weights, count = np.ones(len(counts)), int(counts.sum())
+    # A document of one token predicts nothing. Padding and dummy samples consist of those, so they do not count.
+    samples = int(((np.diff(bounds) > 1) | (counts > 0)).sum())
     total: int | float = count
     if mode == "micro_batch_mean":
-        sample_weights, total = sample_weights / max(count, 1), 1
+        sample_weights, total = sample_weights / max(count, 1), min(samples, 1)
     elif mode == "sample_mean":
-        sample_weights, total = 1 / np.maximum(counts, 1), len(counts)
+        sample_weights, total = 1 / np.maximum(counts, 1), samples
     elif mode == "sqrt_weighted":
         sample_weights = np.maximum(labels_by_sample(given), 1) ** -0.5
         total = math.fsum(sample_weights * counts)

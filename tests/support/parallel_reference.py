@@ -17,7 +17,7 @@ def samples_of(hidden, weight, labels, cu_seqlens=None, ignore_index=-100, **opt
     samples = []
     for states, row in zip(hidden, labels, strict=True):
         for start, end in pairwise(cu_seqlens or [0, len(row)]):
-            if end > start:
+            if end > start + 1:  # A document of one token predicts nothing, and is not a sample.
                 targets = row[start + 1 : end]
                 loss = plain_loss(
                     states[start : end - 1], weight, targets, reduction="sum", ignore_index=ignore_index, **options

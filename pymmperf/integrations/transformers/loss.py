@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pymmperf._utils.overrides import Override
+from pymmperf.context_parallel.documents import find_documents
 from pymmperf.context_parallel.sharding import SequenceSharding
 from pymmperf.distributed.groups import GroupLike
 from pymmperf.integrations.transformers.head import head_obstacle, replace_head
@@ -39,22 +40,6 @@ class LossOptions(NamedTuple):
     workspace_bytes: int | None
     softcap: str | None
     """The name of the attribute in the text config."""
-
-
-def packed_bounds(inputs: Mapping[str, Any]) -> Tensor | None:
-    """The documents of a packed batch, over its flattened tokens, by the signs that transformers' attention reads."""
-    if inputs.get("cu_seq_lens_q") is not None:
-        return inputs["cu_seq_lens_q"]
-    positions = inputs.get("position_ids")
-    if positions is None or inputs.get("attention_mask") is not None:
-        return None
-    if positions.dim() == 3:
-        if len(positions) != 4:  # Only with four rows does M-RoPE start with the text's positions.
-            return None
-        positions = positions[0]
-    positions = positions.cpu()
-    starts = positions.diff(prepend=positions[..., :1]) != 1
-    return torch.cat([starts.flatten().nonzero()[:, 0], torch.tensor([starts.numel()], device="cpu")])
 
 
 def check_normalisation(model: Any, inputs: Mapping[str, Any], mode: str | None, denominator: Any) -> None:
@@ -180,7 +165,7 @@ class CallLoss:
             dp_group=self._dp_group,
             sharding=sharding,
             # The stock loss knows no documents, and Trainer's count of labels does not either.
-            cu_seqlens=None if mode is None else packed_bounds(self._inputs),
+            cu_seqlens=None if mode is None else find_documents(self._inputs).bounds,
             shifted=is_shifted,
             ignore_index=self._ignore_index,
             **options,

@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any
 
 from pymmperf._utils.overrides import Override
+from pymmperf.context_parallel.documents import find_documents
 from pymmperf.distributed.groups import GroupLike
-from pymmperf.integrations.transformers.loss import DENOMINATOR, packed_bounds
+from pymmperf.integrations.transformers.loss import DENOMINATOR
 from pymmperf.loss.denominator import loss_denominator
 
 
@@ -64,7 +65,7 @@ def _with_denominator(
         (batch.get("shift_labels" if is_shifted else "labels") for batch in batches),
         mode=mode,
         dp_group=dp_group,
-        cu_seqlens=map(packed_bounds, batches),
+        cu_seqlens=(find_documents(batch).bounds for batch in batches),
         shifted=is_shifted,
     )
     # Given a count of labels, the trainer would also multiply the loss by the number of ranks.
