@@ -1,5 +1,7 @@
 """The two collectives that move data. Back ends refuse some dtypes (gloo: int16 and float8), but all move bytes."""
 
+from collections.abc import Callable
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -27,13 +29,23 @@ def all_gather_equal(x: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 def all_to_all_flat(x: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
     """Give each rank its run of the elements of `x`, and join the runs that arrive. Not differentiable."""
+    return start_all_to_all(x, sent, received, group)()
+
+
+def start_all_to_all(x: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Callable[[], Tensor]:
+    """Start `all_to_all_flat`, and return the function that waits for its result."""
     if group.size() == 1:
-        return x.new_empty(sum(received)).copy_(x.detach().reshape(-1))
-    carried, size = _carried_by(group, x), x.element_size()
+        return lambda: x.new_empty(sum(received)).copy_(x.detach().reshape(-1))
+    carried, size, device = _carried_by(group, x), x.element_size(), x.device
     result = carried.new_empty(sum(received))
-    received_bytes, sent_bytes = [count * size for count in received], [count * size for count in sent]
-    dist.all_to_all_single(as_bytes(result), as_bytes(carried), received_bytes, sent_bytes, group=group)
-    return result.to(x.device)
+    splits = [count * size for count in received], [count * size for count in sent]
+    work = dist.all_to_all_single(as_bytes(result), as_bytes(carried), *splits, group=group, async_op=True)
+
+    def wait() -> Tensor:
+        work.wait()
+        return result.to(device)
+
+    return wait
 
 
 def _carried_by(group: dist.ProcessGroup, x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """What ranks must agree on before they exchange a tensor."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,6 +30,10 @@ class TensorMeta(NamedTuple):
     def __str__(self) -> str:
         sizes = ", ".join("*" if n == FREE else str(n) for n in self.shape)
         return f"{str(self.dtype).removeprefix('torch.')} [{sizes}] on {self.device_type}"
+
+
+def row_bytes(x: Tensor, dim: int) -> int:
+    return math.prod(x.shape[:dim] + x.shape[dim + 1 :]) * x.element_size()
 
 
 def main_device(tensors: Sequence[Tensor]) -> torch.device:
