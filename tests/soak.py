@@ -21,8 +21,7 @@ import torch.multiprocessing
 from torch.nn.parallel import DistributedDataParallel
 
 import pymmperf
-from tests.loss import test_training as sequence_model
-from tests.support import toy_model, toy_samples
+from tests.support import sequence_model, toy_model, toy_samples
 from tests.support.grid import grid
 from tests.support.parallel_reference import step_loss
 

@@ -12,6 +12,7 @@ from pymmperf.layouts.config import read_layouts
 from tests.support import tiny_qwen
 from tests.support.helpers import ROOT
 from tests.support.ranks import on_ranks
+from tests.support.training import assert_same_gradients
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 NEEDS_RANKS = re.compile("# on four ranks", re.IGNORECASE)
@@ -64,7 +65,7 @@ def test_the_readmes_before_and_after():
         exec("\n".join(line[1:] for line in lines if line[0] in marks), names)
         models.append(names["model"].module)
     assert ["forward" in vars(model) for model in models] == [False, True]
-    tiny_qwen.assert_same_gradients(*models)
+    assert_same_gradients(*models, 2e-5)
 
 
 @pytest.mark.parametrize("page", PAGES)

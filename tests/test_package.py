@@ -55,6 +55,12 @@ def test_imports_point_down_the_layers():
             assert used <= set(LAYERS[position:]), path
 
 
+def test_no_test_imports_from_a_test_file():
+    """Shared code belongs in tests/support."""
+    imports = [(path.name, name) for path in (ROOT / "tests").rglob("*.py") for name in imported_modules(path)]
+    assert imports and not [(file, name) for file, name in imports if re.match(r"tests\.(\w+\.)*test_", name)]
+
+
 def test_the_core_has_no_torch_headers():
     sources = list((ROOT / "csrc" / "core").iterdir())
     assert sources and not [path for path in sources if re.search("#include <(torch|ATen|c10)/", path.read_text())]

@@ -1,6 +1,7 @@
 """A patched Qwen2.5-VL on two gloo ranks, against the stock model running both ranks' batches in one process."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 import pymmperf
 from tests.support.helpers import gradients
 from tests.support.ranks import on_ranks
-from tests.support.tiny_qwen import PATCH_WIDTH, assert_same_gradients, make_batch, tiny_model
+from tests.support.stock_reference import assert_follows
+from tests.support.tiny_qwen import PATCH_WIDTH, make_batch, tiny_model
+from tests.support.training import assert_same_gradients, ddp
 
 SMALL, MEDIUM, LARGE, CLIP = (1, 2, 4), (1, 6, 4), (1, 10, 8), (3, 4, 4)
 UNEVEN = [{"images": [LARGE, SMALL, MEDIUM, LARGE]}, {"images": [SMALL]}]
@@ -36,10 +39,6 @@ def patched(**options):
     return model
 
 
-def ddp(model):
-    return DistributedDataParallel(model, bucket_cap_mb=0.001)
-
-
 def sharded(model, tied=False, **options):
     for block in (*model.model.visual.blocks, *model.model.language_model.layers):
         fully_shard(block, **options)
@@ -48,20 +47,9 @@ def sharded(model, tied=False, **options):
     return model
 
 
-def assert_follows_one_process(model, wrapped, reference, steps=STEPS):
-    optimizers = [torch.optim.SGD(each.parameters(), lr=0.01) for each in (model, reference)]
-    for step, contents in enumerate(steps):
-        batches = batches_of(step, contents)
-        output = wrapped(**batches[dist.get_rank()], use_cache=False)
-        output.loss.backward()
-        losses = torch.stack([reference(**batch).loss for batch in batches])
-        losses.mean().backward()
-        assert output.logits is None
-        torch.testing.assert_close(output.loss, losses[dist.get_rank()])
-        assert_same_gradients(model, reference)
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+def train(model, wrapped, reference, steps=STEPS):
+    batches = [batches_of(step, contents) for step, contents in enumerate(steps)]
+    assert_follows(model, partial(wrapped, use_cache=False), reference, batches, tolerance=2e-5, lr=0.01)
 
 
 @on_ranks(2)
@@ -69,7 +57,7 @@ def test_ddp_on_either_back_end_and_on_both_at_once():
     for backends in (["native", "native"], ["python", "python"], ["native", "python"]):
         with pymmperf.use_backend(backends[dist.get_rank()]):
             model = patched()
-            assert_follows_one_process(model, ddp(model), tiny_model())
+            train(model, ddp(model), tiny_model())
 
 
 @on_ranks(2)
@@ -85,7 +73,7 @@ def test_a_frozen_encoder():
     model, reference = patched(), tiny_model()
     for each in (model, reference):
         each.model.visual.requires_grad_(False)
-    assert_follows_one_process(model, ddp(model), reference)
+    train(model, ddp(model), reference)
 
 
 @on_ranks(2)
@@ -94,7 +82,7 @@ def test_gradient_checkpointing():
     for reentrant, steps in ((False, STEPS[:4]), (True, [STEPS[0], STEPS[1], STEPS[3], STEPS[4]])):
         model = patched()
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-        assert_follows_one_process(model, ddp(model), tiny_model(), steps)
+        train(model, ddp(model), tiny_model(), steps)
 
 
 @on_ranks(2)
@@ -105,14 +93,14 @@ def test_a_deep_copy_under_torch_compile():
     compiled = torch.compile(DistributedDataParallel(model), backend="eager")
     # The first step's graph must not be reused unchanged when only the peer's batch differs.
     steps = [[{"images": [MEDIUM]}, {"images": [SMALL]}], STEPS[-1], STEPS[1]]
-    assert_follows_one_process(model, compiled, tiny_model(), steps)
+    train(model, compiled, tiny_model(), steps)
 
 
 @on_ranks(2)
 def test_fsdp2_with_a_head_of_its_own_and_a_tied_one():
     for tied, steps in ((False, STEPS), (True, STEPS[1:4])):
         model = sharded(patched(tied=tied), tied)
-        assert_follows_one_process(model, model, tiny_model(tied), steps)
+        train(model, model, tiny_model(tied), steps)
 
 
 @on_ranks(2)
@@ -182,7 +170,7 @@ def test_one_ranks_bad_batch_raise_on_both():
     for change, kind, pattern in faults:
         with pytest.raises(kind, match=pattern):
             model(**{**batch, **(change if dist.get_rank() == 1 else {})})
-    assert_follows_one_process(model, ddp(model), tiny_model(), STEPS[:1])
+    train(model, ddp(model), tiny_model(), STEPS[:1])
 
 
 @on_ranks(2)
@@ -194,4 +182,4 @@ def test_one_rank_may_evaluate_and_generate_alone():
             model.generate(**prompt, max_new_tokens=2), tiny_model().generate(**prompt, max_new_tokens=2)
         )
         assert torch.equal(model.eval()(**batch).logits, tiny_model().eval()(**batch).logits)
-    assert_follows_one_process(model.train(), ddp(model), tiny_model(), STEPS[:1])
+    train(model.train(), ddp(model), tiny_model(), STEPS[:1])

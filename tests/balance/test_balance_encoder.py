@@ -24,29 +24,20 @@ from tests.support.ranks import counted_collectives, on_ranks
 from tests.support.toy_model import (
     AUDIO_SPEC,
     IMAGE_SPEC,
+    LARGE,
     PATCH,
+    SMALL,
     WIDTH,
     Model,
     assert_follows_one_process,
     assert_same_gradients,
+    balanced,
     forward_and_backward,
     make_batch,
     one_process_model,
     random_steps,
 )
-
-SMALL, LARGE = (1, 2, 2), (1, 8, 4)
-
-
-def balanced(model=None, **options):
-    model = model or Model()
-    model.images = pymmperf.balance_encoder(model.image_encoder, IMAGE_SPEC, **options)
-    model.audio = pymmperf.balance_encoder(model.audio_encoder, AUDIO_SPEC, **options)
-    return model
-
-
-def ddp(model, **options):
-    return DistributedDataParallel(model, bucket_cap_mb=0.0005, **options)
+from tests.support.training import ddp
 
 
 def train(model, wrapped, count=6, seed=0, reference=None):

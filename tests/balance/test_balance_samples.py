@@ -16,27 +16,21 @@ from torch.nn.parallel import DistributedDataParallel
 import pymmperf
 from pymmperf import CostModel, Media, Rows, balance_samples
 from pymmperf.balance.samples.schedule import as_given, plan_schedule
+from tests.support.grid import from_all_ranks
 from tests.support.helpers import gradients
 from tests.support.ranks import counted_collectives, on_ranks
-from tests.support.toy_samples import IMAGE, PAD, TOKEN_IDS, assert_same, collate, make_sample
-
-FILL = {"input_ids": PAD, "labels": -1}
-
-
-def from_all_ranks(value):
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
-def numbers_by_rank(batch_sizes):
-    counter = itertools.count()
-    return [[[next(counter) for _ in range(size)] for size in sizes] for sizes in batch_sizes]
-
-
-def text(lengths, **fields):
-    mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
-    return {"input_ids": torch.tensor(lengths)[:, None].expand_as(mask) * mask, "attention_mask": mask, **fields}
+from tests.support.toy_samples import (
+    FILL,
+    IMAGE,
+    PAD,
+    TOKEN_IDS,
+    Net,
+    assert_same,
+    collate,
+    make_sample,
+    numbers_by_rank,
+    text,
+)
 
 
 def lengths_in(batches):
@@ -120,21 +114,6 @@ def test_the_padding_side_and_values_follow_the_batches():
         [[5, 6, 7, 8], [PAD, PAD, PAD, 9]],
     ]
     assert torch.equal(batch["labels"] == -5, batch["attention_mask"] == 0)
-
-
-class Net(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.embed, self.encoder, self.head = torch.nn.Embedding(100, 4), torch.nn.Linear(3, 4), torch.nn.Linear(4, 100)
-
-    def forward(self, input_ids, labels, pixel_values=None, **_):
-        pixels = torch.empty(0, 3) if pixel_values is None else pixel_values.float()
-        features = self.encoder(pixels).tanh().view(-1, 4, 4).sum(1)
-        x = self.embed(input_ids).masked_scatter((input_ids == IMAGE)[..., None], features).cumsum(1).tanh()
-        return torch.nn.functional.cross_entropy(
-            self.head(x[:, :-1]).mT, labels[:, 1:], ignore_index=-1, reduction="sum"
-        )
 
 
 @on_ranks(2, 3, 4)

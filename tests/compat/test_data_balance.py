@@ -1,10 +1,6 @@
 """Both balancers, their algorithms and their iterator."""
 
 import itertools
-import json
-import tempfile
-import warnings
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -12,15 +8,20 @@ import torch
 import torch.distributed as dist
 
 from pymmperf.compat.mindspeed import data_balance as balance
-from tests.balance.test_balance_samples import from_all_ranks, text
-from tests.support.grid import mixed_backends
+from tests.support.compat_balancers import (
+    GLOBAL,
+    MICRO,
+    OURS,
+    global_balancer,
+    one_step,
+    own_images,
+    with_one_image_each,
+)
+from tests.support.grid import from_all_ranks, mixed_backends
 from tests.support.helpers import golden
 from tests.support.hosts import configured
 from tests.support.ranks import on_ranks
 from tests.support.toy_samples import IMAGE, PAD, VIDEO, assert_same, collate
-
-CONFIG = {"image_encoder": {"tp": 2, "cp": 1, "pp": 1}, "img_context_token_id": 50}
-GLOBAL, MICRO, OURS = balance.SORTING_ALGO_FUNC
 
 
 def table(lengths):
@@ -53,31 +54,6 @@ def test_capacities_have_a_default_and_clear_errors(backend):
             balance.post_global_balancing_greedy_without_pad(rows, 2, **options)
     with pytest.raises(KeyError, match="no sorting algorithm is named 'best'"):
         balance.MBSImageDataBalance("best")
-
-
-def global_balancer(batches, algorithm=GLOBAL, stages=None, **options):
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "model.json")).write_text(json.dumps(CONFIG))
-        return balance.GBSImageDataBalance(stages, path, algorithm, 2, batches, **options)
-
-
-def one_step(balancer, size, count):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* stay on their rank")
-        return list(
-            balancer.build_balanced_train_data_iterator(
-                micro_batch_size=size, num_microbatches=count, data_type="image"
-            )
-        )
-
-
-def with_one_image_each(patches, keys=("pixel_values", "image_grid_thw"), **fields):
-    grid = torch.tensor([[1, 1, n] for n in patches])
-    batch = text(
-        [1 + n % 7 for n in patches],
-        **dict(zip(keys, (grid[:, 2:].repeat_interleave(grid[:, 2], 0), grid), strict=True)),
-    )
-    return {**batch, "labels": batch["input_ids"].where(batch["attention_mask"], -100), **fields}
 
 
 @on_ranks(2)
@@ -184,12 +160,6 @@ def test_a_subclass_can_use_the_shared_flow():
         assert torch.equal(torch.cat([batch[key] for batch in batches]), expected[key])
     with pytest.raises(TypeError, match=r"abstract.*_all_gather_data_lengths.*_rank_table_mapping.*_split_batch_data"):
         balance.BaseDataBalance(GLOBAL)
-
-
-def own_images(lengths, width=1):
-    patches = torch.tensor(lengths, dtype=torch.int64)
-    pixels = (patches.repeat_interleave(patches)[:, None] + torch.rand(sum(lengths), width)).requires_grad_()
-    return {"pixel_values": pixels, "image_grid_thw": torch.stack([patches * 0 + 1, patches * 0 + 1, patches], 1)}
 
 
 @on_ranks(3)

@@ -11,11 +11,11 @@ import torch.distributed as dist
 
 from pymmperf.compat import _host
 from pymmperf.compat.mindspeed import hetero_parallel as hetero
-from tests.integrations.test_megatron import mpu
 from tests.support.compat_encoders import Images, clips, images, model, sizes
 from tests.support.grid import grid, mixed_backends
 from tests.support.helpers import golden
 from tests.support.hosts import configured
+from tests.support.megatron_core import mpu
 from tests.support.ranks import on_ranks
 
 

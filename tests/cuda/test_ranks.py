@@ -13,8 +13,6 @@ from torch.distributed.fsdp import fully_shard
 import pymmperf
 from pymmperf import SequenceSharding, causal_lm_loss, linear_cross_entropy, ragged_all_gather, ragged_split
 from pymmperf.distributed import Route
-from tests.balance.test_balance_encoder import LARGE, SMALL, balanced, ddp
-from tests.balance.test_balance_samples import FILL, Net, numbers_by_rank
 from tests.cuda.on_device import (
     assert_follows_one_process,
     assert_same_gradients_and_step,
@@ -23,14 +21,15 @@ from tests.cuda.on_device import (
     moved,
     neighbours,
 )
-from tests.layouts.test_layouts import laid_out, modules_and_layouts
-from tests.loss import test_training
-from tests.support import toy_model
+from tests.support import sequence_model, toy_model
 from tests.support.helpers import assert_same_bits
 from tests.support.loss_reference import exact, loss_and_gradients, problem
 from tests.support.parallel_reference import assert_close, averaged, samples_of, step_loss
 from tests.support.ranks import counted_collectives, on_ranks
-from tests.support.toy_samples import TOKEN_IDS, assert_same, collate
+from tests.support.toy_layouts import laid_out, modules_and_layouts
+from tests.support.toy_model import LARGE, SMALL, balanced
+from tests.support.toy_samples import FILL, TOKEN_IDS, Net, assert_same, collate, numbers_by_rank
+from tests.support.training import ddp
 
 
 @on_ranks(2, 4, device=True)
@@ -187,7 +186,7 @@ def test_a_head_sharded_along_the_vocabulary(device):
         assert_close(from_device(found, device), [loss, of_hidden, of_weight[rows], of_bias[rows]], tolerance, dtype)
 
 
-class UlyssesModel(test_training.Model):
+class UlyssesModel(sequence_model.Model):
     def forward(self, ids, labels, cu_seqlens, order, **options):
         sharding = SequenceSharding(ids.shape[1], neighbours(), order=order, cu_seqlens=cu_seqlens)
         shard = pymmperf.shard_batch({"inputs_embeds": self.embedding(ids)}, sharding)
@@ -211,7 +210,7 @@ def test_ulysses_on_packed_documents_with_a_token_mean_over_the_step(device):
         wrapped = ddp(model)
         for _ in range(3):
             replicas = [
-                [test_training.random_micro_batch() for _ in range(2)] for _ in range(dist.get_world_size() // 2)
+                [sequence_model.random_micro_batch() for _ in range(2)] for _ in range(dist.get_world_size() // 2)
             ]
             own, logged = moved(replicas[dist.get_rank() // 2], device), 0
             _, labels, bounds = map(list, zip(*own, strict=True))

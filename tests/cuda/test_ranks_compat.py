@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from pymmperf.compat import vila
 from pymmperf.compat.mindspeed import chunkloss, data_balance, hetero_parallel, utils
 from pymmperf.compat.mindspeed._model_losses import Losses
-from tests.compat.test_data_balance import MICRO, global_balancer, one_step, own_images, with_one_image_each
 from tests.cuda.on_device import from_device, moved, neighbours
 from tests.support import compat_encoders as encoders
+from tests.support.compat_balancers import MICRO, global_balancer, one_step, own_images, with_one_image_each
 from tests.support.helpers import golden
 from tests.support.hosts import configured
 from tests.support.loss_reference import problem

@@ -1,23 +1,16 @@
 """Layouts with real megatron-core: its parallel state and its tensor-parallel layers, on gloo."""
 
-import warnings
-
 import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from pymmperf import ModuleLayouts, bind_megatron
-from tests.layouts.test_layouts import average_gradients, laid_out, modules_and_layouts
 from tests.support.grid import reused_groups
+from tests.support.megatron_core import ColumnParallelLinear, ModelParallelConfig, RowParallelLinear, mpu
 from tests.support.ranks import on_ranks
+from tests.support.toy_layouts import average_gradients, laid_out, modules_and_layouts
 from tests.support.toy_model import WIDTH, one_process_model, random_steps
-
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")  # It misses Transformer Engine and Apex.
-    from megatron.core import ModelParallelConfig
-    from megatron.core import parallel_state as mpu
-    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
 
 def own_part(name, tensor, layout):

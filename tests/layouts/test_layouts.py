@@ -17,9 +17,10 @@ from pymmperf.distributed.groups import timeout_of
 from tests.support.grid import reused_groups
 from tests.support.older_torch import IS_2_7
 from tests.support.ranks import GROUP_TIMEOUT, counted_collectives, on_ranks
+from tests.support.toy_layouts import average_gradients, laid_out, modules_and_layouts
 from tests.support.toy_model import (
     AUDIO_SPEC,
-    IMAGE_SPEC,
+    LARGE,
     WIDTH,
     Model,
     assert_follows_one_process,
@@ -29,30 +30,10 @@ from tests.support.toy_model import (
     random_steps,
 )
 
-NAMES = ("image_encoder", "audio_encoder", "text_decoder")
-LARGE = (1, 8, 4)
-
-
-def laid_out(*sizes, model=None, **options):
-    model, layouts = model or Model(), ModuleLayouts(dict(zip(NAMES, sizes, strict=True)), **options)
-    model.images = layouts.attach("image_encoder", model.image_encoder, IMAGE_SPEC)
-    model.audio = layouts.attach("audio_encoder", model.audio_encoder, AUDIO_SPEC)
-    return model, layouts
-
-
-def modules_and_layouts(model, layouts):
-    return zip((model.image_encoder, model.audio_encoder, model.decoder), map(layouts.get, NAMES), strict=True)
-
 
 def split_tensors(module, layout):
     if layout.tp > 1:
         parallelize_module(module.block, layout.mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
-
-
-def average_gradients(module, group):
-    for parameter in module.parameters():
-        local = parameter.grad.to_local() if hasattr(parameter.grad, "to_local") else parameter.grad
-        dist.all_reduce(local.div_(group.size()), group=group)
 
 
 def train(model, layouts, run, count=6):

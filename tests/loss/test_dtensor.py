@@ -7,9 +7,8 @@ import torch.nn.functional as F
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from pymmperf import SequenceSharding, causal_lm_loss, linear_cross_entropy
-from tests.loss.test_vocabulary import EVERY_OPTION
 from tests.support.grid import grid, mixed_backends
-from tests.support.loss_reference import exact, problem
+from tests.support.loss_reference import EVERY_OPTION, exact, problem
 from tests.support.parallel_reference import assert_close
 from tests.support.ranks import on_ranks
 

@@ -4,57 +4,21 @@ import copy
 
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from pymmperf import (
     SequenceSharding,
-    causal_lm_loss,
     loss_denominator,
-    shard_batch,
     ulysses_attention,
 )
 from tests.support.grid import grid, mixed_backends
-from tests.support.parallel_reference import assert_close, averaged, document_attention, samples_of, step_loss
+from tests.support.parallel_reference import assert_close, averaged, document_attention, step_loss
 from tests.support.ranks import on_ranks
+from tests.support.sequence_model import Model, random_micro_batch
 
-STEPS, MICRO_BATCHES, VOCABULARY = 3, 2, 17
-
-
-class Model(nn.Module):
-    """The embedding comes before the cut, and the head is tied to it."""
-
-    def __init__(self):
-        super().__init__()
-        self.embedding, self.positions = nn.Embedding(VOCABULARY, 8), nn.Embedding(16, 8)
-        self.projection, self.output = nn.Linear(8, 12), nn.Linear(8, 8)
-
-    def states(self, embeddings, positions, attend):
-        x = embeddings + self.positions(positions)
-        query, key, value = self.projection(x).unflatten(-1, (6, 2)).transpose(1, 2).split([4, 1, 1], dim=1)
-        return x + self.output(attend(query, key, value).transpose(1, 2).flatten(2))
-
-    def samples(self, ids, labels, cu_seqlens):
-        positions = torch.cat([torch.arange(n) for n in torch.tensor(cu_seqlens).diff()])
-        hidden = self.states(self.embedding(ids), positions, document_attention(ids.shape[1], cu_seqlens))
-        return samples_of(hidden, self.embedding.weight, labels, cu_seqlens)
-
-    def forward(self, ids, labels, cu_seqlens, cp_group, order, **options):
-        sharding = SequenceSharding(ids.shape[1], cp_group, order=order, cu_seqlens=cu_seqlens)
-        shard, attend = shard_batch({"inputs_embeds": self.embedding(ids)}, sharding), document_attention(0, cu_seqlens)
-        hidden = self.states(
-            shard["inputs_embeds"], shard["position_ids"], lambda *inputs: ulysses_attention(attend, *inputs, sharding)
-        )
-        return causal_lm_loss(hidden, self.embedding.weight, labels, sharding=sharding, **options)
-
-
-def random_micro_batch():
-    length = int(torch.randint(7, 16, ()))
-    ids = torch.randint(VOCABULARY, (1, length))
-    labels = ids.masked_fill(torch.arange(length) < torch.randint(length + 1, ()), -100)
-    return ids, labels, [0, int(torch.randint(1, length, ())), length]
+STEPS, MICRO_BATCHES = 3, 2
 
 
 def assert_trains_like_one_process(wrap, mode, order, cp_size=2):

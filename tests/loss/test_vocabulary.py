@@ -12,11 +12,9 @@ import pymmperf
 from pymmperf import SequenceSharding, causal_lm_loss, linear_cross_entropy
 from pymmperf.loss import vocabulary
 from tests.support.grid import grid, mixed_backends
-from tests.support.loss_reference import exact, loss_and_gradients, problem
+from tests.support.loss_reference import EVERY_OPTION, exact, loss_and_gradients, problem
 from tests.support.parallel_reference import MODES, assert_close, averaged, samples_of, step_loss
 from tests.support.ranks import counted_collectives, on_ranks
-
-EVERY_OPTION = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 3.0}
 
 
 def own_rows(sizes=None):

@@ -49,3 +49,9 @@ def orders(ranks):
 
 def mixed_backends(turn=0):
     return pymmperf.use_backend(("native", "python")[(dist.get_rank() + turn) % 2])
+
+
+def from_all_ranks(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values

@@ -33,7 +33,7 @@ def assert_same_bits(actual, expected):
 def gradients(model):
     """By name. A parameter that the step did not use counts as having a zero gradient."""
     found = {
-        name: torch.zeros(p.shape) if p.grad is None else p.grad
+        name: torch.zeros(p.shape, dtype=p.dtype) if p.grad is None else p.grad
         for name, p in model.named_parameters()
         if p.requires_grad
     }
@@ -65,3 +65,9 @@ def copy_of_the_project(folder):
 
 def golden(name):
     return json.loads((ROOT / "tests" / "support" / "mindspeed_golden.json").read_text())[name]
+
+
+def attributes(model):
+    return {
+        name: (sorted(vars(m)), len(m._forward_hooks), len(m._forward_pre_hooks)) for name, m in model.named_modules()
+    }

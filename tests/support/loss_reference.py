@@ -3,6 +3,8 @@
 import torch
 import torch.nn.functional as F
 
+EVERY_OPTION = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 3.0}
+
 
 def problem(tokens=(3, 7), width=16, vocabulary=53, dtype=torch.float32, ignored=0.3):
     """hidden, weight and bias, which require gradients, and labels."""

@@ -6,6 +6,8 @@ from functools import cache
 import torch
 import transformers
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from tests.support import tiny_qwen
 from tests.support.tiny_qwen import IMAGE, VIDEO, VOCABULARY
@@ -184,3 +186,18 @@ def shard_by_block(model, **options):
     for unit in (*sorted(units, key=order.get, reverse=True), model):
         fully_shard(unit, **options)
     return model
+
+
+def with_lora(model, *targets, **options):
+    from peft import LoraConfig, get_peft_model  # The machines that run tests/cuda may lack it.
+
+    torch.manual_seed(0)
+    config = LoraConfig(r=2, target_modules=list(targets), init_lora_weights=False, task_type="CAUSAL_LM", **options)
+    return get_peft_model(model, config)
+
+
+def tensor_parallel(model, mesh):
+    layers = "model.layers" if hasattr(model.model, "layers") else "model.language_model.layers"
+    plan = {f"{layers}.*.mlp.{name}_proj": ColwiseParallel() for name in ("gate", "up")}
+    plan |= {f"{layers}.*.mlp.down_proj": RowwiseParallel(), "lm_head": ColwiseParallel(output_layouts=Replicate())}
+    return parallelize_module(model, mesh, plan)

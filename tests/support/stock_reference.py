@@ -3,10 +3,9 @@
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.nn.parallel import DistributedDataParallel
 
-from tests.support.helpers import gradients
 from tests.support.stock_models import make_batch
+from tests.support.training import assert_same_gradients, beside_one_process, ddp  # noqa: F401  (Tests take `ddp` from here too.)
 
 # What each of two data-parallel ranks has, step by step.
 MIXED = [
@@ -18,10 +17,6 @@ MIXED = [
 ]
 
 
-def ddp(model, **options):
-    return DistributedDataParallel(model, bucket_cap_mb=0.001, **options)
-
-
 def batches_of(name, steps):
     return [
         [make_batch(name, 2 * step + rank, **content) for rank, content in enumerate(contents)]
@@ -29,29 +24,17 @@ def batches_of(name, steps):
     ]
 
 
-def assert_same_gradients(model, reference, tolerance=5e-5):
-    ours, theirs = gradients(model), gradients(reference)
-    assert any(gradient.any() for gradient in theirs.values())
-    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
-
-
-def assert_follows(model, wrapped, reference, steps, *, replica=None, is_fused=True):
+def assert_follows(model, wrapped, reference, steps, *, replica=None, is_fused=True, tolerance=5e-5, lr=0.02):
     """`steps` holds a batch for each data-parallel replica. Returns this rank's losses and the reference's."""
     replica = dist.get_rank() if replica is None else replica
-    optimizers = [torch.optim.SGD(each.parameters(), lr=0.02, foreach=False) for each in (model, reference)]
     curves = []
-    for batches in steps:
+    for batches, losses in beside_one_process(model, reference, steps, lambda batch: reference(**batch).loss, lr):
         output = wrapped(**batches[replica])
         output.loss.backward()
-        losses = torch.stack([reference(**batch).loss for batch in batches])
-        losses.mean().backward()
         assert (output.logits is None) == is_fused
         torch.testing.assert_close(output.loss, losses[replica])
-        assert_same_gradients(model, reference)
+        assert_same_gradients(model, reference, tolerance)
         curves.append([output.loss.item(), losses[replica].item()])
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
     return torch.tensor(curves).T
 
 

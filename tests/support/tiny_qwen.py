@@ -3,8 +3,6 @@
 import torch
 from transformers import Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration
 
-from tests.support.helpers import gradients
-
 IMAGE, VIDEO, VOCABULARY, PATCH_WIDTH = 97, 98, 101, 24
 
 
@@ -58,7 +56,3 @@ def make_batch(seed, images=(), videos=()):
     ids = torch.cat(pieces)[None]
     types = ((ids == IMAGE) + 2 * (ids == VIDEO)).int()
     return {**batch, "input_ids": ids, "mm_token_type_ids": types, "labels": ids.masked_fill(types > 0, -100)}
-
-
-def assert_same_gradients(model, reference, tolerance=2e-5):
-    torch.testing.assert_close(gradients(model), gradients(reference), rtol=tolerance, atol=tolerance)

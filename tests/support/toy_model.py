@@ -2,17 +2,18 @@
 
 import random
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
 
-from pymmperf import CostModel, EncoderSpec, Rows
+from pymmperf import CostModel, EncoderSpec, Rows, balance_encoder
 from pymmperf.balance.encoder import fsdp
-from tests.support import older_torch
-from tests.support.helpers import gradients
+from tests.support import older_torch, training
 
 WIDTH, PATCH, MELS, VOCABULARY = 8, 6, 5, 11
 IMAGE, AUDIO = VOCABULARY - 1, VOCABULARY - 2
+SMALL, LARGE = (1, 2, 2), (1, 8, 4)
 
 
 def merged(grid):
@@ -161,28 +162,6 @@ def random_steps(replicas, count, seed=0):
         ]
 
 
-def assert_same_gradients(model, reference):
-    found, expected = gradients(model), gradients(reference)
-    assert len(found) == len(expected)
-    torch.testing.assert_close(list(found.values()), list(expected.values()), rtol=1e-9, atol=1e-11, check_dtype=False)
-
-
-def assert_follows_one_process(model, run, steps, replica, reference=None):
-    """`run` takes this rank's batch through forward, backward and any averaging, and returns its loss."""
-    reference = reference or one_process_model()
-    for batches in steps:
-        loss = run(batches[replica])
-        losses = torch.stack([reference(**batch) for batch in batches])
-        losses.mean().backward()
-        torch.testing.assert_close(loss, losses[replica], rtol=1e-10, atol=0)
-        assert_same_gradients(model, reference)
-        with torch.no_grad():
-            for parameter in (*model.parameters(), *reference.parameters()):
-                if parameter.grad is not None:
-                    parameter -= 0.05 * parameter.grad
-                parameter.grad = None
-
-
 def forward_and_backward(model):
     def run(batch):
         loss = model(**batch)
@@ -190,3 +169,21 @@ def forward_and_backward(model):
         return loss
 
     return run
+
+
+def balanced(model=None, **options):
+    model = model or Model()
+    model.images = balance_encoder(model.image_encoder, IMAGE_SPEC, **options)
+    model.audio = balance_encoder(model.audio_encoder, AUDIO_SPEC, **options)
+    return model
+
+
+assert_same_gradients = partial(training.assert_same_gradients, tolerance=1e-9, atol=1e-11, by_name=False)
+
+
+def assert_follows_one_process(model, run, steps, replica, reference=None):
+    """`run` takes this rank's batch through forward, backward and any averaging, and returns its loss."""
+    reference = reference or one_process_model()
+    for batches, losses in training.beside_one_process(model, reference, steps, lambda x: reference(**x), lr=0.05):
+        torch.testing.assert_close(run(batches[replica]), losses[replica], rtol=1e-10, atol=0)
+        assert_same_gradients(model, reference)

@@ -1,5 +1,6 @@
 """Random multimodal samples, a plain collator for them, and its comparison with a micro-batch."""
 
+import itertools
 import random
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 PAD, IMAGE, VIDEO, AUDIO = 7, 97, 98, 99
 TOKEN_IDS = {"image": IMAGE, "video": VIDEO, "audio": AUDIO}
+FILL = {"input_ids": PAD, "labels": -1}
 
 
 def make_sample(number):
@@ -84,3 +86,28 @@ def assert_same(found, expected, name=""):
         assert found.dtype == expected.dtype and torch.equal(found, expected), (name, found, expected)
     else:
         assert np.array_equal(found, expected), name
+
+
+def numbers_by_rank(batch_sizes):
+    counter = itertools.count()
+    return [[[next(counter) for _ in range(size)] for size in sizes] for sizes in batch_sizes]
+
+
+def text(lengths, **fields):
+    mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    return {"input_ids": torch.tensor(lengths)[:, None].expand_as(mask) * mask, "attention_mask": mask, **fields}
+
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.encoder, self.head = torch.nn.Embedding(100, 4), torch.nn.Linear(3, 4), torch.nn.Linear(4, 100)
+
+    def forward(self, input_ids, labels, pixel_values=None, **_):
+        pixels = torch.empty(0, 3) if pixel_values is None else pixel_values.float()
+        features = self.encoder(pixels).tanh().view(-1, 4, 4).sum(1)
+        x = self.embed(input_ids).masked_scatter((input_ids == IMAGE)[..., None], features).cumsum(1).tanh()
+        return torch.nn.functional.cross_entropy(
+            self.head(x[:, :-1]).mT, labels[:, 1:], ignore_index=-1, reduction="sum"
+        )

@@ -8,12 +8,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from pymmperf import patch_model
-from tests.integrations.transformers.test_heads import tensor_parallel, with_lora
-from tests.integrations.transformers.test_patch_model import attributes
 from tests.support.grid import grid
+from tests.support.helpers import attributes
 from tests.support.older_torch import IS_2_7
 from tests.support.ranks import counted_collectives, on_ranks
-from tests.support.stock_models import QWEN_VL, TEXT_ONLY, make_batch, shard_by_block, tiny
+from tests.support.stock_models import QWEN_VL, TEXT_ONLY, make_batch, shard_by_block, tensor_parallel, tiny, with_lora
 from tests.support.stock_reference import (
     MIXED,
     assert_follows,

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from pymmperf import patch_model
-from tests.integrations.transformers.test_patch_model import attributes
+from tests.support.helpers import attributes
 from tests.support.older_torch import IS_2_7
 from tests.support.ranks import counted_collectives, on_ranks
 from tests.support.stock_models import MODELS, MULTIMODAL, QWEN_VL, TEXT_ONLY, make_batch, shard_by_block, tiny

@@ -4,18 +4,16 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from peft import LoraConfig, get_peft_model
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Replicate, distribute_module
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor import distribute_module
 
 from pymmperf import patch_model
 from tests.support.grid import grid
 from tests.support.helpers import gradients
 from tests.support.older_torch import IS_2_7
 from tests.support.ranks import on_ranks
-from tests.support.stock_models import make_batch, shard_by_block, tiny
+from tests.support.stock_models import make_batch, shard_by_block, tensor_parallel, tiny, with_lora
 from tests.support.stock_reference import MIXED, assert_follows, batches_of, ddp
 
 
@@ -53,12 +51,6 @@ def test_a_weight_of_a_tensor_subclass_stays_unfused():
     assert "weight is a Halved" in patch_model(model).skipped["fuse_loss"]
     with pytest.warns(RuntimeWarning, match="unfused"):
         assert model(**batch).loss == expected != tiny("llama")(**batch).loss
-
-
-def with_lora(model, *targets, **options):
-    torch.manual_seed(0)
-    config = LoraConfig(r=2, target_modules=list(targets), init_lora_weights=False, task_type="CAUSAL_LM", **options)
-    return get_peft_model(model, config)
 
 
 @pytest.mark.parametrize("options", [{"targets": ["lm_head"]}, {"targets": ["q_proj"], "modules_to_save": ["lm_head"]}])
@@ -109,13 +101,6 @@ def test_autocast_with_a_rank_that_stands_in():
         for loss in losses:
             loss.backward()
         assert relative_error(model, stock) < 0.03
-
-
-def tensor_parallel(model, mesh):
-    layers = "model.layers" if hasattr(model.model, "layers") else "model.language_model.layers"
-    plan = {f"{layers}.*.mlp.{name}_proj": ColwiseParallel() for name in ("gate", "up")}
-    plan |= {f"{layers}.*.mlp.down_proj": RowwiseParallel(), "lm_head": ColwiseParallel(output_layouts=Replicate())}
-    return parallelize_module(model, mesh, plan)
 
 
 @on_ranks(2)

@@ -5,10 +5,12 @@ import inspect
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 
 from pymmperf import patch_model
-from tests.support.tiny_qwen import assert_same_gradients, gradients, make_batch, tiny_model
+from tests.support.helpers import attributes, gradients
+from tests.support.stock_models import with_lora
+from tests.support.tiny_qwen import make_batch, tiny_model
+from tests.support.training import assert_same_gradients
 
 BATCH = make_batch(0, images=[(1, 4, 6)], videos=[(2, 2, 4)])
 
@@ -18,7 +20,7 @@ def assert_same_step(model, stock, **inputs):
     output.loss.backward()
     expected.loss.backward()
     torch.testing.assert_close(output.loss, expected.loss)
-    assert_same_gradients(model, stock)
+    assert_same_gradients(model, stock, 2e-5)
     return output
 
 
@@ -68,12 +70,6 @@ def test_other_calls_return_stock_logits():
     assert torch.equal(model.generate(**prompt, max_new_tokens=3), stock.generate(**prompt, max_new_tokens=3))
 
 
-def attributes(model):
-    return {
-        name: (sorted(vars(m)), len(m._forward_hooks), len(m._forward_pre_hooks)) for name, m in model.named_modules()
-    }
-
-
 def test_remove_restores_everything_even_after_an_error_and_a_second_patch():
     model = tiny_model()
     before, keys, signature = attributes(model), list(model.state_dict()), inspect.signature(model.forward)
@@ -107,21 +103,17 @@ def test_autocast_and_gradient_checkpointing(backend):
     assert (ours - theirs).norm() <= 0.02 * theirs.norm()
 
 
-def with_lora(*targets):
-    return get_peft_model(tiny_model(), LoraConfig(r=2, target_modules=list(targets), init_lora_weights=False))
-
-
 def test_lora_elsewhere_leaves_the_loss_fused():
-    model = with_lora("q_proj")
+    model = with_lora(tiny_model(), "q_proj")
     patch_model(model)
-    assert assert_same_step(model, with_lora("q_proj"), **BATCH).logits is None
+    assert assert_same_step(model, with_lora(tiny_model(), "q_proj"), **BATCH).logits is None
 
 
 def test_lora_on_the_head_affects_the_loss_and_trains(backend):
-    model = with_lora("lm_head")
+    model = with_lora(tiny_model(), "lm_head")
     patch_model(model)
     with pytest.warns(RuntimeWarning, match="unfused.*lora"):
-        loss = assert_same_step(model, with_lora("lm_head"), **BATCH).loss
+        loss = assert_same_step(model, with_lora(tiny_model(), "lm_head"), **BATCH).loss
     assert abs(loss - tiny_model()(**BATCH).loss) > 1e-3 and all(grad.any() for grad in gradients(model).values())
 
 
