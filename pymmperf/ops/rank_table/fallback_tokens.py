@@ -25,7 +25,8 @@ from pymmperf.ops.rank_table.fallback_balance import assign, loads_of, relieve
 MILLION = 1_000_000
 _MAX_WORK = 2**62 - 1  # The search adds two loads.
 _ZIGZAG_SKEW = 8  # Zigzag order needs a second half that costs an eighth more than the first.
-_NOTABLE_GAP = 8  # Higher limits are tried while the best time is an eighth above the limit.
+_WIDE_GAP = 4  # A wide gap is a quarter of the limit.
+_NOTABLE_DELAY = 8  # Higher limits are tried while the best time is an eighth above the limit.
 
 
 class _Piece(NamedTuple):
@@ -103,10 +104,10 @@ class _Planner:
             best = better(self._whole(places), slack)
         if max(searched.loads) - slack > limit and any(self.can_cut):
             best = better(self._cut(limit), slack)
-            gap = best.time - limit
-            while gap > max(1, limit // _NOTABLE_GAP):
-                gap //= 2
-                best = better(self._cut(limit + gap), slack)
+            delay = best.time - limit
+            while delay > max(1, limit // _NOTABLE_DELAY):
+                delay //= 2
+                best = better(self._cut(limit + delay), slack)
         return best, before
 
     def _whole(self, places: list[int]) -> _Draft:
@@ -118,8 +119,11 @@ class _Planner:
 
     def _cut(self, limit: int) -> _Draft:
         zigzags = [self._needs_zigzag(document, limit) for document in range(len(self.lengths))]
-        shares = self._move_shares(zigzags, limit)
-        limit = self._spread_uncut(shares, limit)
+        # Each rank that a zigzag document touches fetches most of its keys, so it is spread only into wide gaps.
+        excess = sum(cost - limit for cost, zigzag in zip(self.costs, zigzags, strict=True) if zigzag)
+        has_wide_gaps = excess // self.ranks >= limit // _WIDE_GAP
+        shares = self._move_shares(zigzags if has_wide_gaps else [False] * len(zigzags), limit)
+        limit = self._separate_uncut(shares, limit)
         self._wrap_around(shares, limit)
         by_document: list[dict[int, int]] = [{} for _ in self.lengths]
         for share in shares:
@@ -132,24 +136,24 @@ class _Planner:
 
     def _needs_zigzag(self, document: int, limit: int) -> bool:
         """Zigzag order fetches half as many keys again, so it is kept for where plain cuts leave the tokens uneven."""
-        if self.costs[document] <= limit:
+        if self.costs[document] - limit <= limit // 2:
             return False
         half = self.lengths[document] // 2
         first, second = self._work(half), self._work(2 * half) - self._work(half)
         return second - first > first // _ZIGZAG_SKEW
 
-    def _move_shares(self, zigzags: list[bool], limit: int) -> list[_Share]:
+    def _move_shares(self, is_spread: list[bool], limit: int) -> list[_Share]:
         """Run the search with the documents that are too much for one rank taken apart.
 
-        A plain one becomes shares that fill a rank each, because the fewer ranks it spans, the fewer keys travel.
-        A zigzag one only fills up its owner, and is spread later on top of the other ranks' cheaper tokens.
+        Such a one becomes shares that fill a rank each, because the fewer ranks it spans, the fewer keys travel.
+        One to be spread only fills up its owner, and later goes on top of the other ranks' cheaper tokens.
         """
-        plain_costs = [0 if zigzag else cost for cost, zigzag in zip(self.costs, zigzags, strict=True)]
-        loads = loads_of(plain_costs, self.owners, self.ranks)
+        other_costs = [0 if spread else cost for cost, spread in zip(self.costs, is_spread, strict=True)]
+        loads = loads_of(other_costs, self.owners, self.ranks)
         documents, works, sizes = [], [], []
         for document, (cost, length, owner) in enumerate(zip(self.costs, self.lengths, self.owners, strict=True)):
             parts = [cost]
-            if zigzags[document]:
+            if is_spread[document]:
                 parts = [max(0, limit - loads[owner])]
                 loads[owner] += parts[0]
             elif cost > limit:
@@ -162,12 +166,12 @@ class _Planner:
         owners = [self.owners[document] for document in documents]
         places = relieve(works, sizes, owners, self.ranks, limit, self.groups)
         return [
-            _Share(document, self.costs[document] if zigzags[document] else work, rank)
+            _Share(document, self.costs[document] if is_spread[document] else work, rank)
             for document, work, rank in zip(documents, works, places, strict=True)
         ]
 
-    def _spread_uncut(self, shares: list[_Share], limit: int) -> int:
-        """Part documents that cannot be cut and overfill a rank together. Returns the limit that they allow."""
+    def _separate_uncut(self, shares: list[_Share], limit: int) -> int:
+        """Separate documents that cannot be cut and overfill a rank together. Returns the limit that they allow."""
         uncut = [share for share in shares if not self.can_cut[share.document]]
         works, sizes = [share.work for share in uncut], [self.lengths[share.document] for share in uncut]
         places = assign(works, sizes, [share.rank for share in uncut], self.ranks, limit, 0, None)
