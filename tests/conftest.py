@@ -1,3 +1,4 @@
+from contextlib import ExitStack, closing
 from functools import cache
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 
 import pymmperf
 from pymmperf.ops.cross_entropy import small
-from tests.support.ranks import Launch
+from tests.support.rank_pool import RankPool, import_once
 
 
 @pytest.fixture(autouse=True)
@@ -24,18 +25,18 @@ def backend(request, seeded_and_native):
 
 
 @pytest.fixture(scope="session")
-def launch(request, tmp_path_factory):
-    """From the arguments of `on_ranks` to the launch of all selected tests that have them."""
+def rank_pools(request, tmp_path_factory):
+    """From the arguments of `on_ranks` to the pool that runs such tests."""
+    on_ranks = [item for item in request.session.items if "rank_pools" in item.fixturenames]
+    import_once(dict.fromkeys(item.module.__name__ for item in on_ranks))
+    with ExitStack() as stack:
 
-    @cache
-    def run(world_size, device):
-        tests = [item for item in request.session.items if hasattr(item.function, "case")]
-        tests = [item for item in tests if item.function.takes_device == device]
-        cases = [item.function.case for item in tests if item.callspec.params["world_size"] == world_size]
-        device_type = "cuda" if device and torch.cuda.is_available() else "cpu"
-        return Launch(cases, world_size, tmp_path_factory.mktemp("ranks"), device_type)
+        @cache
+        def pool(world_size, device):
+            device_type = "cuda" if device and torch.cuda.is_available() else "cpu"
+            return stack.enter_context(closing(RankPool(world_size, tmp_path_factory.mktemp("ranks"), device_type)))
 
-    return run
+        yield pool
 
 
 @pytest.fixture(params=["native", "native chunk loop", "python"])
