@@ -6,7 +6,6 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from pymmperf import ModuleLayouts, bind_megatron
-from tests.support.grid import reused_groups
 from tests.support.megatron_core import ColumnParallelLinear, ModelParallelConfig, RowParallelLinear, mpu
 from tests.support.ranks import on_ranks
 from tests.support.toy_layouts import average_gradients, laid_out, modules_and_layouts
@@ -43,7 +42,6 @@ class MegatronBlock(torch.nn.Module):
 
 
 @on_ranks(4)
-@reused_groups()
 def test_training_with_a_state_for_each_module():
     for sizes, exists in ((({}, {}, {"tp": 2}), True), (({"tp": 2}, {"tp": 4}, {}), False)):
         if exists:
@@ -79,7 +77,6 @@ def test_training_with_a_state_for_each_module():
 
 
 @on_ranks(4)
-@reused_groups()
 def test_states_keep_their_changes_and_survive_errors():
     mpu.initialize_model_parallel(pipeline_model_parallel_size=2, virtual_pipeline_model_parallel_size=2)
     with pytest.raises(ValueError, match=r"Megatron's tp group is \[0\], but that of Layout\('text_decoder', tp=2"):

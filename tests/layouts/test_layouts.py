@@ -14,7 +14,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pymmperf import ModuleLayouts
 from pymmperf.distributed.groups import timeout_of
-from tests.support.grid import reused_groups
 from tests.support.older_torch import IS_2_7
 from tests.support.ranks import GROUP_TIMEOUT, counted_collectives, on_ranks
 from tests.support.toy_layouts import average_gradients, laid_out, modules_and_layouts
@@ -42,7 +41,6 @@ def train(model, layouts, run, count=6):
 
 
 @on_ranks(4)
-@reused_groups()
 def test_tensor_parallelism_with_fsdp2():
     for sizes in (({}, {}, {"tp": 2}), ({"tp": 2}, {"tp": 4}, {})):
         model, layouts = laid_out(*sizes)
@@ -91,7 +89,6 @@ class ContextParallel(torch.nn.Module):
 
 
 @on_ranks(2, 3, 4)
-@reused_groups()
 def test_any_ratio_of_data_parallel_sizes_with_context_parallelism():
     ranks = dist.get_world_size()
     choices = {2: [{}, {"cp": 2}], 3: [{}, {"tp": 3}, {"cp": 3}], 4: [{"cp": 2}, {"tp": 2, "cp": 2}, {"tp": 2}]}[ranks]
@@ -124,7 +121,6 @@ def test_fsdp2_over_data_and_context_parallel_ranks():
 
 
 @on_ranks(4)
-@reused_groups()
 def test_input_gradients_across_layouts():
     for encoder, decoder in itertools.permutations(({}, {"tp": 2}, {"tp": 4}), 2):
         model, layouts = laid_out({}, encoder, decoder)
@@ -151,7 +147,6 @@ class Stage(torch.nn.Module):
 
 
 @on_ranks(4)
-@reused_groups()
 def test_pipelined_encoders_and_decoders():
     for encoder, decoder in (({"pp": 2}, {}), ({}, {"pp": 2}), ({"pp": 2}, {"pp": 2, "tp": 2})):
         layouts = ModuleLayouts({"audio_encoder": encoder, "text_decoder": decoder})
@@ -176,7 +171,6 @@ def test_pipelined_encoders_and_decoders():
 
 
 @on_ranks(4)
-@reused_groups()
 def test_the_collectives_and_the_loads_of_a_call():
     model, layouts = laid_out({}, {}, {"tp": 2})
     batch, seen = make_batch(0, [LARGE] * [3, 1][layouts.decoder.rank("dp")]), []
@@ -193,7 +187,6 @@ def test_the_collectives_and_the_loads_of_a_call():
 
 
 @on_ranks(2)
-@reused_groups()
 def test_the_layout_is_active_forward_and_backward_and_restored_after_an_exception():
     model, layouts = laid_out({"tp": 2}, {}, {})
     model, log, failing = copy.deepcopy(model), [], None

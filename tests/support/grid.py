@@ -1,16 +1,11 @@
-"""Arranging the ranks of a launch into groups."""
+"""Arranging the ranks of a test into groups."""
 
-from contextlib import contextmanager
 from functools import cache
-from unittest import mock
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import pymmperf
-from tests.support.ranks import GROUP_TIMEOUT
-
-_new_group = dist.new_group
 
 
 @cache
@@ -18,28 +13,6 @@ def grid(inner_size):
     """A mesh whose "inner" groups are consecutive ranks."""
     shape = dist.get_world_size() // inner_size, inner_size
     return init_device_mesh("cpu", shape, mesh_dim_names=("outer", "inner"))
-
-
-@cache
-def _group_of(ranks):
-    return _new_group(list(ranks), GROUP_TIMEOUT)
-
-
-@contextmanager
-def reused_groups():
-    """One group for each list of ranks: every gloo group has a thread that polls, and hundreds slow all later tests.
-
-    Not for DDP, which needs a group to itself. Groups that name their back end stay apart, since Megatron closes them.
-    """
-
-    def new_group(ranks, backend=None, **options):
-        return _group_of(tuple(ranks)) if backend is None else _new_group(ranks, backend=backend, **options)
-
-    with (
-        mock.patch.object(dist, "new_group", new_group),
-        mock.patch.object(dist.distributed_c10d, "new_group", new_group),
-    ):
-        yield
 
 
 def orders(ranks):
