@@ -8,13 +8,23 @@ ASCEND_VENV ?= .venv-ascend
 # Otherwise every process that a test starts would compile torch's Python sources anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-ascend test-cuda test-pretrained test-sanitized test-installs test-aarch64 soak bench lint format native
+# Every layer, in one process and on ranks, without the tests that compile or build.
+QUICK_TESTS = $(addprefix tests/, ops/test_segments.py ops/test_zigzag.py ops/test_rank_table.py ops/test_cross_entropy.py \
+	distributed/test_ragged.py context_parallel/test_sharding.py loss/test_causal_loss.py loss/test_training.py \
+	balance/test_balance_samples.py layouts/test_layout_config.py compat/test_utils.py \
+	integrations/transformers/test_patch_model.py integrations/transformers/test_trainer.py \
+	test_training_step.py test_docs.py test_docstrings.py test_package.py)
+
+.PHONY: demo test test-quick test-ascend test-cuda test-pretrained test-sanitized test-installs test-aarch64 soak bench lint format native
 
 demo: native
 	$(BIN)/python examples/train_vlm.py $(ARGS)
 
 test: $(VENV)/dev-installed native
 	$(BIN)/python -m pytest $(ARGS)
+
+test-quick: $(VENV)/dev-installed native
+	$(BIN)/python -m pytest $(QUICK_TESTS) -k 'not compil' $(ARGS)
 
 test-ascend: $(ASCEND_VENV)/installed
 	TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(ASCEND_VENV)/bin/python -m tests.ascend.stand_in build/cann
