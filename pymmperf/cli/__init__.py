@@ -3,14 +3,21 @@
 import argparse
 import sys
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
+from pymmperf._utils.text import printable
 from pymmperf.backend.library import NativeUnavailableError
 from pymmperf.cli import balance, run, selftest
 from pymmperf.cli.native import build, info
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="pymmperf",
         description="Predict the gain from balancing, switch a script over, or inspect, build and test the native ops.",
     )
@@ -34,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         options.run(options)
     except (NativeUnavailableError, selftest.SelftestError, ValueError) as error:
-        print(f"pymmperf: {error}", file=sys.stderr)
+        # A ValueError is one line, so a line break in it comes from a file's name.
+        lines = [str(error)] if isinstance(error, ValueError) else str(error).split("\n")
+        print("pymmperf:", "\n".join(map(printable, lines)), file=sys.stderr)
         return 1
     return 0

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pymmperf._utils.text import printable
 from pymmperf.balance.costs import PATCHES_AT_EQUAL_COST, CostModel
 from pymmperf.cli.headers import ROLES
 from pymmperf.cli.patches import PatchGrid
@@ -16,7 +17,8 @@ from pymmperf.cli.prediction import Prediction, default_steps, predict
 from pymmperf.cli.size_lists import SizeList, read_size_list
 from pymmperf.ops.checks import IntArray
 
-_MOST_RANKS, _MOST_ITEMS_A_STEP, _MOST_ITEMS_IN_ALL_STEPS = 16_384, 1 << 22, 1 << 28
+_MAX_RANKS, _MAX_ITEMS_PER_STEP, _MAX_ITEMS_IN_ALL_STEPS = 16_384, 1 << 22, 1 << 28
+_SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "bar": "|", "space": " "}
 _HEADINGS = ("Ranks", "Steps", "Before", "After", "Best possible", "Speed-up", "Rows moved")
 
 
@@ -24,7 +26,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("sizes", type=Path, metavar="SIZES.csv", help="width and height columns, or a length column")
     add("--ranks", type=_ranks, nargs="+", action="extend", required=True, metavar="N", help="such as 8 64 or 8,64")
-    add("--per-rank", type=_integer(1, _MOST_ITEMS_A_STEP), required=True, metavar="K", help="items a rank and step")
+    add("--per-rank", type=_integer(1, _MAX_ITEMS_PER_STEP), required=True, metavar="K", help="items a rank and step")
     add("--steps", type=_integer(1, 100_000), metavar="S", help="steps to draw (default: up to 500, by their size)")
     add("--seed", type=_integer(0, 2**64 - 1), default=0, help="of the draws (default: 0)")
     add("--plot", type=Path, metavar="FILE", help="also draw the table, as .png, .svg or .pdf")
@@ -32,14 +34,16 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("columns", "By name or by number from 1, for unusual headers.").add_argument
     for role in ROLES:
         add(f"--{role}-column", type=str.strip, metavar="COLUMN")
+    add("--separator", choices=_SEPARATORS, help="between the cells (default: detected)")
+    add("--quotes", action=argparse.BooleanOptionalAction, help="whether quotes enclose cells, or are plain text")
 
     add = parser.add_argument_group("work", "The defaults are for Qwen2.5-VL's encoder.").add_argument
-    for option, largest, meaning in (
+    for option, maximum, meaning in (
         ("--cell-size", 10_000, f"pixels on a side of a cell (default: {PatchGrid.cell_size})"),
         ("--max-cells", 10**8, f"larger images are shrunk to this (default: {PatchGrid.max_cells})"),
         ("--patches-per-cell", 1024, f"(default: {PatchGrid.patches_per_cell})"),
     ):
-        add(option, type=_integer(1, largest), metavar="N", help=meaning)
+        add(option, type=_integer(1, maximum), metavar="N", help=meaning)
     default = f"1/{PATCHES_AT_EQUAL_COST}"
     add("--quadratic", type=_factor, default=default, metavar="Q", help=f"p rows cost p + Q*p*p (default: {default})")
 
@@ -50,10 +54,14 @@ def run(options: argparse.Namespace) -> None:
     _check_size(max(rank_counts), options.per_rank, options.steps)
     if options.plot is not None:
         check_plot(options.plot)
-    size_list = read_size_list(options.sizes, _column_choices(options))
+    separator = _SEPARATORS.get(options.separator)
+    size_list = read_size_list(options.sizes, _column_choices(options), separator=separator, quotes=options.quotes)
     lengths, cost = _lengths(size_list, options), CostModel(quadratic=options.quadratic)
 
     print(_description(options.sizes, size_list, lengths))
+    if skipped := size_list.skipped_lines:
+        lines = ", ".join(map(str, skipped[:5])) + (f" and {len(skipped) - 5:,} more" if len(skipped) > 5 else "")
+        print(f"Skipped as titles or comments: line {lines}. To keep a row that starts with #, quote its first cell.")
     formula = f"p + p^2/{1 / cost.quadratic:g}" if cost.quadratic else "p"
     print(f"{options.per_rank:,} per rank; p rows cost {formula}. Loads are the busiest rank's over the mean.\n")
     print(_line(_HEADINGS), flush=True)
@@ -67,20 +75,20 @@ def run(options: argparse.Namespace) -> None:
     print("\nAssumes random batches and time in proportion to cost; encoder only, exchange time not counted.")
     if options.plot is not None:
         save_plot(
-            options.plot, predictions, f"Balancing {_printable(options.sizes.name)}, {options.per_rank:,} per rank"
+            options.plot, predictions, f"Balancing {printable(options.sizes.name)}, {options.per_rank:,} per rank"
         )
 
 
 def _check_size(ranks: int, per_rank: int, steps: int | None) -> None:
-    if ranks > _MOST_RANKS:
-        raise ValueError(f"--ranks must be at most {_MOST_RANKS:,}, got {ranks:,}")
-    if (items := ranks * per_rank) > _MOST_ITEMS_A_STEP:
+    if ranks > _MAX_RANKS:
+        raise ValueError(f"--ranks must be at most {_MAX_RANKS:,}, got {ranks:,}")
+    if (items := ranks * per_rank) > _MAX_ITEMS_PER_STEP:
         raise ValueError(
             f"--ranks {ranks} with --per-rank {per_rank} makes {items:,} items a step; "
-            f"the limit is {_MOST_ITEMS_A_STEP:,}"
+            f"the limit is {_MAX_ITEMS_PER_STEP:,}"
         )
-    if steps is not None and steps * items > _MOST_ITEMS_IN_ALL_STEPS:
-        raise ValueError(f"--steps must be at most {_MOST_ITEMS_IN_ALL_STEPS // items:,} for steps of {items:,} items")
+    if steps is not None and steps * items > _MAX_ITEMS_IN_ALL_STEPS:
+        raise ValueError(f"--steps must be at most {_MAX_ITEMS_IN_ALL_STEPS // items:,} for steps of {items:,} items")
 
 
 def _column_choices(options: argparse.Namespace) -> dict[str, str]:
@@ -102,17 +110,12 @@ def _lengths(size_list: SizeList, options: argparse.Namespace) -> IntArray:
 
 
 def _description(path: Path, size_list: SizeList, lengths: IntArray) -> str:
-    """Says how the file was understood, so that a wrong column shows."""
-    layout = size_list.layout
-    kind, unit = ("images", "patches") if len(layout.columns) == 2 else ("lengths", "rows")
-    source = " and ".join([repr(name) for name in layout.names] or [f"column {i + 1}" for i in layout.columns])
+    """Say how the file was understood, so that a wrong column shows."""
+    columns = size_list.columns
+    kind, unit = ("images", "patches") if len(columns.indices) == 2 else ("lengths", "rows")
+    source = " and ".join([repr(name) for name in columns.names] or [f"column {i + 1}" for i in columns.indices])
     spread = f"{lengths.min():,} to {lengths.max():,} {unit}, mean {np.mean(lengths):,.0f}"
-    return f"{_printable(path.name)}: {len(lengths):,} {kind} from {source}; {spread}."
-
-
-def _printable(name: str) -> str:
-    """File names need not be valid Unicode."""
-    return name.encode(errors="replace").decode()
+    return f"{printable(path.name)}: {len(lengths):,} {kind} from {source}; {spread}."
 
 
 def _cells(row: Prediction) -> tuple[str, ...]:
@@ -124,10 +127,10 @@ def _line(cells: tuple[str, ...]) -> str:
     return "  ".join(cell.rjust(max(7, len(heading))) for cell, heading in zip(cells, _HEADINGS, strict=True))
 
 
-def _integer(least: int, most: int) -> Callable[[str], int]:
+def _integer(minimum: int, maximum: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not re.fullmatch(r"\d{1,20}", text.strip()) or not least <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"expected a whole number from {least} to {most}, got {text!r}")
+        if not re.fullmatch(r"\d{1,20}", text.strip()) or not minimum <= int(text) <= maximum:
+            raise argparse.ArgumentTypeError(f"expected a whole number from {minimum} to {maximum}, got {text!r}")
         return int(text)
 
     return parse
@@ -137,11 +140,11 @@ def _ranks(text: str) -> list[int]:
     # "64,512" is a list, but "16,384" and "1,000" are more likely to be one number.
     for first, second in re.findall(r"(?<!\d)(?=(\d{1,3}),(\d{3})(?!\d))", text):
         joined = int(first + second)
-        if second.startswith("0") or joined.bit_count() == 1 or (joined % 256 == 0 and joined <= _MOST_RANKS):
+        if second.startswith("0") or joined.bit_count() == 1 or (joined % 256 == 0 and joined <= _MAX_RANKS):
             raise argparse.ArgumentTypeError(f"{first},{second} is ambiguous; write {first}{second}, or use a space")
     parts = text.replace(",", " ").split()
     if not parts or not all(re.fullmatch(r"\d{1,20}", part) and int(part) > 0 for part in parts):
-        raise argparse.ArgumentTypeError(f"expected whole numbers from 1 to {_MOST_RANKS}, got {text!r}")
+        raise argparse.ArgumentTypeError(f"expected whole numbers from 1 to {_MAX_RANKS}, got {text!r}")
     return [int(part) for part in parts]
 
 

@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from pymmperf.cli.delimited import Row, is_number
+from pymmperf.cli.delimited import Row
 
 Choices: TypeAlias = Mapping[str, str]
 """For "width", "height" or "length", the column that the user chose: a name, or a number from 1."""
@@ -18,140 +17,134 @@ _WORDS = {
 ROLES = tuple(_WORDS)
 _COUNTED = {"token", "frame", "patch"}
 _COUNT_WORDS = {"n", "num", "number", "of", "count", "total", "seq", "sequence"}
-_MISSING = re.compile(r"#.*|n/?a|nan|null|none|inf", re.IGNORECASE)
+_NOT_PIXELS = re.compile(r"(grid|patch|token|cell|tile|block|latent|feat|feature|inch|[cm]m|pt|percent|ratio)e?s?")
 _ADVICE = "choose with --width-column and --height-column, or --length-column"
 
 
-@dataclass(frozen=True)
-class Layout:
-    columns: tuple[int, ...]
+class Columns(NamedTuple):
+    indices: tuple[int, ...]
     """Where the width and the height are, or the length."""
     names: tuple[str, ...]
     """Those columns' names; empty without a header."""
-    cells: int
-    """How many cells a row may have."""
+    max_cells: int
 
 
-def is_comment(cells: list[str]) -> bool:
-    """Or a Markdown fence. "#" also starts a spreadsheet's error value such as #N/A, which must not vanish."""
-    return re.match(r"```|#(?![A-Z/0-9]+[!?]?$|#+$)", cells[0].strip()) is not None
+def is_number(cell: str) -> bool:
+    return re.fullmatch(r"[-+]?\d[\d.,]*([eE][-+]?\d+)?( ?px)?", cell.strip()) is not None
+
+
+def is_comment(row: Row) -> bool:
+    """A Markdown fence counts as one. A quoted cell does not, nor a spreadsheet's error value such as #N/A."""
+    return '"' not in row.text[:2] and bool(re.match(r"```|#(?![A-Z/0-9]+[!?]?$|#+$)", row.cells[0].strip()))
 
 
 def filled(cells: list[str]) -> int:
-    """The number of cells up to the last that is not empty."""
+    """Count the cells up to the last that is not empty."""
     return max((index + 1 for index, cell in enumerate(cells) if cell.strip()), default=0)
 
 
-def find_layout(rows: list[Row], choices: Choices, *, images_only: bool) -> tuple[int, Layout]:
-    """From a file's first rows: the index of the first row of data, and its layout. Errors start with the line."""
-    numeric = [i for i, (_, cells) in enumerate(rows) if not is_comment(cells) and any(map(is_number, cells))]
-    cells_a_row = filled(rows[numeric[len(numeric) // 2]][1]) if numeric else 0
-    if (header := _find_header(rows, choices, cells_a_row)) is not None:
-        line, cells = header[1]
+def find_columns(rows: list[Row], choices: Choices, *, images_only: bool) -> tuple[int, Columns]:
+    """From a file's first rows, return the index of the first row of data, and its columns."""
+    numbers = [0 if is_comment(row) else sum(map(is_number, row.cells)) for row in rows]
+    widths = [filled(row.cells) for row, count in zip(rows, numbers, strict=True) if count]
+    width = widths[len(widths) // 2] if widths else 0
+    # A header below a full row of data is a footer or a bad row, and taking it would drop that data.
+    end = next(
+        (i for i, row in enumerate(rows) if numbers[i] >= min(2, width) > 0 and filled(row.cells) == width), None
+    )
+    headers = {i: cells for i, row in enumerate(rows[:end]) if (cells := _as_header(row, choices, width))}
+    if headers:
+        # Titles may mention sizes too, so prefer the row with the most cells, and then one that data follows.
+        best = max(headers, key=lambda i: (not is_comment(rows[i]), filled(headers[i]), any(numbers[i + 1 : i + 2])))
         try:
-            return header[0] + 1, layout_of(cells, choices, images_only=images_only)
+            return best + 1, named_columns(headers[best], choices, images_only=images_only)
         except ValueError as error:
-            raise ValueError(f"line {line}: {error}") from None
+            raise ValueError(f"line {rows[best].line}: {error}") from None
 
-    start = next((i for i, (_, cells) in enumerate(rows) if not is_comment(cells) and _is_data(cells)), 0)
-    above = [row for row in rows[:start] if not is_comment(row[1]) and filled(row[1]) >= min(2, cells_a_row)]
-    line, cells = above[-1] if above else rows[start]
+    start = next((i for i, row in enumerate(rows) if numbers[i] or _is_bad_size(row)), 0)
+    above = [row for row in rows[:start] if not is_comment(row) and filled(row.cells) >= min(2, width)]
+    first, (line, cells, _) = rows[start].cells, above[-1] if above else rows[start]
     if choices and all(map(str.isdecimal, choices.values())) and ("length" in choices or len(choices) == 2):
-        columns = tuple(int(choices[role]) - 1 for role in ROLES if role in choices)
-        if not all(0 <= column < len(rows[start][1]) for column in columns) or len(set(columns)) < len(columns):
-            raise ValueError(f"line {rows[start][0]}: choose different columns from 1 to {len(rows[start][1])}")
-        return start, Layout(columns, (), max(len(cells), len(rows[start][1])))
-    if choices:
+        indices = tuple(int(choices[role]) - 1 for role in ROLES if role in choices)
+        if len({*indices} & {*range(len(first))}) == len(indices):
+            return start, Columns(indices, (), max(len(cells), len(first)))
+        problem = f"choose different columns from 1 to {len(first)}"
+    elif choices:
         wanted = " or ".join(repr(name) for name in choices.values() if not name.isdecimal()) or "width or height"
-        raise ValueError(f"line {line}: no column is named {wanted}; found {_listed(cells)}")
-    if filled(rows[start][1]) == 1 and numeric and not images_only:
-        return start, Layout((0,), (cells[0].strip(),) if above else (), 1)
-    if above or not numeric:
-        raise ValueError(f"line {line}: no columns for width and height, or length, in {_listed(cells)}; {_ADVICE}")
-    if filled(cells) > 2:
-        raise ValueError(f"line {line}: more than two columns need a header; add one, or {_ADVICE}, by number")
-    firsts = [cells[0].strip() for _, cells in rows[start:]]
-    if len(firsts) > 2 and firsts in ([str(base + i) for i in range(len(firsts))] for base in (0, 1)):
-        raise ValueError(f"line {line}: the first column counts the rows; add a header, or pass --length-column 2")
-    return start, Layout((0, 1), (), 2)
-
-
-def layout_of(header: list[str], choices: Choices, *, images_only: bool) -> Layout:
-    found = {role: _columns(header, role, choices) for role in ROLES}
-    if "length" in choices or not (choices or images_only or found["width"] or found["height"]):
-        roles: tuple[str, ...] = ("length",)
+        problem = f"no column is named {wanted}; found {_listed(cells)}"
+    elif filled(first) == 1 and width and not images_only:
+        return start, Columns((0,), (cells[0].strip(),) if above else (), 1)
+    elif above or not width:
+        problem = f"no columns for width and height, or length, in {_listed(cells)}; {_ADVICE}"
+    elif filled(cells) > 2:
+        problem = f"more than two columns need a header; add one, or {_ADVICE}, by number"
+    elif len(rows) > start + 2 and any(
+        all(row.cells[0].strip() == str(i) for i, row in enumerate(rows[start:], base)) for base in (0, 1)
+    ):
+        problem = "the first column counts the rows; add a header, or pass --length-column 2"
     else:
-        roles = ("width", "height")
-        # "caption_length" beside an image's size is something else, but "tokens" or "num_frames" may be the work.
-        rivals = [header[i] for i in found["length"] if _words(header[i]) <= _WORDS["length"] | _COUNTED | _COUNT_WORDS]
-        if rivals and found["width"] and found["height"] and not (choices or images_only):
-            raise ValueError(f"both the image size and {_listed(rivals)} could give the work; {_ADVICE}")
-    for role in roles:
+        return start, Columns((0, 1), (), 2)
+    raise ValueError(f"line {line}: {problem}")
+
+
+def named_columns(header: list[str], choices: Choices, *, images_only: bool) -> Columns:
+    found = {role: _candidates(header, role, choices) for role in ROLES}
+    is_length = "length" in choices or not (choices or images_only or found["width"] or found["height"])
+    # "caption_length" beside an image's size is something else, but "tokens" or "num_frames" may be the work.
+    rivals = [header[i] for i in found["length"] if _words(header[i]) <= _WORDS["length"] | _COUNTED | _COUNT_WORDS]
+    if rivals and found["width"] and found["height"] and not (choices or images_only):
+        raise ValueError(f"both the image size and {_listed(rivals)} could give the work; {_ADVICE}")
+    indices: list[int] = []
+    for role in ("length",) if is_length else ("width", "height"):
         if len(found[role]) > 1:
             options = ", ".join(f"{header[i].strip()!r} (column {i + 1})" for i in found[role])
             raise ValueError(f"several columns could be the {role}: {options}; choose with --{role}-column")
         if not found[role]:
             wanted = f"column {choices[role]!r}" if role in choices else f"{role} column"
             raise ValueError(f"no {wanted} in {_listed(header)}; {_ADVICE}")
-    columns = tuple(found[role][0] for role in roles)
-    if len(set(columns)) < len(columns):
-        raise ValueError(f"width and height need a column each, but both are {header[columns[0]].strip()!r}")
-    return Layout(columns, tuple(header[column].strip() for column in columns), len(header))
+        name = header[found[role][0]].strip()
+        if found[role][0] in indices:
+            raise ValueError(f"width and height need a column each, but both are {name!r}")
+        if not is_length and role not in choices and any(map(_NOT_PIXELS.fullmatch, _words(name))):
+            raise ValueError(
+                f"{name!r} does not look like a size in pixels; {_ADVICE}. For a grid of patches, also pass "
+                "--cell-size 1 --patches-per-cell 1 --max-cells 100000000"
+            )
+        indices += found[role]
+    return Columns(tuple(indices), tuple(header[i].strip() for i in indices), len(header))
 
 
-def _find_header(rows: list[Row], choices: Choices, cells_a_row: int) -> tuple[int, Row] | None:
-    """Titles may mention sizes too, so the header is the row with the most cells among those that do."""
-    best, best_rank, data_since = None, (False, 0), False
-    for index, (line, cells) in enumerate(rows):
-        # numpy.savetxt writes its header as a comment, and "#" is also a name for a column of row numbers.
-        if (commented := is_comment(cells)) and cells[0].strip() == "#" and filled(cells) > cells_a_row:
-            cells = cells[1:]
-        elif commented:
-            cells = [cells[0].lstrip("# ") or "#", *cells[1:]]
-        if not _names_sizes(cells, choices) or (commented and (filled(cells) != cells_a_row or cells_a_row == 1)):
-            data_since |= any(map(is_number, cells))
-            continue
-        rank = (not commented, sum(bool(cell.strip()) for cell in cells))
-        if rank > best_rank or (rank == best_rank and not data_since):
-            best, best_rank, data_since = (index, (line, cells)), rank, False
-    if best is None:
-        return None
-    # A row that comes after data of its own shape is a footer or a bad row; taking it would drop that data.
-    for _, cells in rows[: best[0]]:
-        numbers = sum(map(is_number, cells))
-        if not is_comment(cells) and numbers >= min(2, cells_a_row) > 0 and filled(cells) == cells_a_row:
-            return _find_header(rows[: best[0]], choices, cells_a_row)
-    return best
-
-
-def _names_sizes(cells: list[str], choices: Choices) -> bool:
-    names = {_plain(name) for name in choices.values() if not name.isdecimal()}
-    if names:
-        return any(_plain(cell) in names for cell in cells)
+def _as_header(row: Row, choices: Choices, width: int) -> list[str] | None:
+    """Return the row's cells if they name a size. A row of data has `width` cells."""
+    cells = row.cells
+    if is_comment(row):  # numpy.savetxt writes its header as a comment, and "#" also names a column of row numbers.
+        is_mark = cells[0].strip() == "#" and filled(cells) > width
+        cells = cells[1:] if is_mark else [cells[0].lstrip("# ") or "#", *cells[1:]]
+        if filled(cells) != width or width == 1:
+            return None
+    plain = set(map(_plain, cells))
+    if names := {_plain(name) for name in choices.values() if not name.isdecimal()}:
+        return cells if names & plain else None
     if any(map(is_number, cells)):  # In a row of data, a file name or a caption may contain any word.
-        return {"width", "height"} <= set(map(_plain, cells))
-    width, height, length = (_columns(cells, role, {}) for role in ROLES)
-    if filled(cells) == 1:  # Any longer mention of a width is a title.
-        return _plain(cells[0]) in _WORDS["width"] | _WORDS["height"] or bool(length and not width + height)
-    return bool(width or height or length)
+        return cells if {"width", "height"} <= plain else None
+    roles = {role for role in ROLES if _candidates(cells, role, {})}
+    is_title = filled(cells) == 1 and roles != {"length"} and not plain & (_WORDS["width"] | _WORDS["height"])
+    return cells if roles and not is_title else None
 
 
-def _is_data(cells: list[str]) -> bool:
-    first = cells[0].strip()
-    return any(map(is_number, cells)) or bool(_MISSING.fullmatch(first) or re.fullmatch(r"[-+]?\d\S*|[\d\s]+", first))
+def _is_bad_size(row: Row) -> bool:
+    """Such a row is refused later. Taken for a title, it would be lost."""
+    pattern = r"#.*|n/?a|nan|null|none|inf|[-+]?\d\S*|[\d\s]+"
+    return not is_comment(row) and bool(re.fullmatch(pattern, row.cells[0].strip(), re.IGNORECASE))
 
 
-def _columns(header: list[str], role: str, choices: Choices) -> list[int]:
+def _candidates(header: list[str], role: str, choices: Choices) -> list[int]:
     if (choice := choices.get(role)) is not None:
-        if choice.isdecimal():
-            return [int(choice) - 1] if 1 <= int(choice) <= len(header) else []
-        return [index for index, cell in enumerate(header) if _plain(cell) == _plain(choice)]
-    words = [_words(cell) for cell in header]
-    found = [
-        index
-        for index, cell in enumerate(words)
-        if cell & _WORDS[role] or (role == "length" and cell & _COUNTED and cell & {"count", "num"})
-    ]
+        names = [str(i + 1) if choice.isdecimal() else _plain(cell) for i, cell in enumerate(header)]
+        return [i for i, name in enumerate(names) if name == _plain(choice)]
+    words = list(map(_words, header))
+    is_count = [role == "length" and cell & _COUNTED and cell & {"count", "num"} for cell in words]
+    found = [i for i, cell in enumerate(words) if cell & _WORDS[role] or is_count[i]]
     # A lone letter is weak evidence: "time (h)" is no rival to "height".
     return [i for i in found if words[i] & _WORDS[role] - {"w", "h"} or len(words[i]) == 1] or found
 

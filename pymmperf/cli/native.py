@@ -7,6 +7,7 @@ from importlib import metadata
 
 import torch
 
+from pymmperf._utils.text import printable
 from pymmperf.backend import accelerators, flag, library, loader, selftest_record
 from pymmperf.backend.ascend import build as ascend_build
 from pymmperf.cli.devices import available_accelerators
@@ -20,7 +21,7 @@ def _version(package: str) -> str:
 
 
 def _show(name: str, value: object) -> None:
-    print(f"{name + ':':<17}{value}")
+    print(f"{name + ':':<17}{printable(value)}")
 
 
 def info() -> None:
@@ -55,18 +56,18 @@ def _show_accelerator(device: torch.device) -> None:
     except library.NativeUnavailableError as error:
         _show(device.type, f"the fallback. {error}")
         return
-    _show(device.type, ", ".join(f"{key} {value}" for key, value in fingerprint.items()))
+    _show(device.type, ", ".join(f"{key} {printable(value)}" for key, value in fingerprint.items()))
     advice = f'not passed; "auto" uses the fallback until `pymmperf selftest --device {device.type}` has'
     _show(f"{device.type} selftest", "passed" if has_passed else advice)
 
 
 def build() -> None:
     """Compile the native library and an accelerator's kernels now, unless usable ones exist, and check they load."""
-    print(f"native library: {loader.load().__file__}")
+    print(f"native library: {printable(loader.load().__file__)}")
     devices = available_accelerators()
     for device in devices:
         accelerators.accelerator(device).load(device)
         print(f"{device.type} kernels: ready")
     if not devices and os.environ.get("SOC_VERSION"):  # As in the build of a container image.
         target = ascend_build.target(ascend_build.soc_to_build_for())
-        print(f"npu kernels: {library.find_or_build(target)}, not loaded")
+        print(f"npu kernels: {printable(library.find_or_build(target))}, not loaded")

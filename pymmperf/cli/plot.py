@@ -9,7 +9,7 @@ from pymmperf.cli.prediction import Prediction
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _BEFORE, _AFTER, _INK = "#d55e00", "#0072b2", "#222222"
-_MOST_LABELLED = 8
+_MAX_LABELLED = 8
 
 
 def check_plot(path: Path) -> None:
@@ -27,7 +27,7 @@ def check_plot(path: Path) -> None:
 
 def save_plot(path: Path, predictions: Sequence[Prediction], title: str) -> None:
     count = len(predictions)
-    places, labelled = range(count), count <= _MOST_LABELLED
+    places, labelled = range(count), count <= _MAX_LABELLED
     figure = _figure_class()(figsize=(11, 4.4), layout="constrained")
     figure.get_layout_engine().set(h_pad=0.1, w_pad=0.15)
     figure.suptitle(title, parse_math=False, fontweight="bold")

@@ -2,122 +2,147 @@
 
 import re
 from array import array
-from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
-from pymmperf.cli.delimited import SAMPLE_ROWS, Row, read_rows
-from pymmperf.cli.headers import Choices, Layout, filled, find_layout, is_comment, layout_of
+from pymmperf._utils.text import printable, read_text
+from pymmperf.cli.delimited import SAMPLE_ROWS, Row, find_separator, split_rows, split_unquoted
+from pymmperf.cli.headers import Choices, Columns, filled, find_columns, is_comment, is_number, named_columns
+from pymmperf.ops.checks import IntArray
 
-_LARGEST = 999_999_999
-_CACHED_CELLS = 1 << 17
-# Between the header and the data: a row of units, or the rule of a Markdown table.
-_UNIT = re.compile(r"[(\[]?(px|pixels?|tokens|frames|patches)[)\]]?|:?-{2,}:?", re.IGNORECASE)
-_SUMMARY = re.compile(r"(grand |sub)?totals?:?|(sum|mean|average):?", re.IGNORECASE)
+_MAX_SIZE = 999_999_999
+_SUMMARY = re.compile(r"((grand |sub)?totals?|sum|mean|average):?", re.IGNORECASE)
 
 
-@dataclass(frozen=True, eq=False)
-class SizeList:
-    sizes: npt.NDArray[np.int64]
+class SizeList(NamedTuple):
+    sizes: IntArray
     """[items, 2] widths and heights, or [items, 1] lengths."""
-    layout: Layout
+    columns: Columns
+    skipped_lines: list[int]
+    """The titles and comments that hold a number, and so may have been meant as items."""
 
 
-def read_size_list(path: Path, choices: Choices | None = None, *, images_only: bool = False) -> SizeList:
-    """Any fault is a ValueError of one line, which names the file, the line and the cause."""
-    choices = choices or {}
-    separator, rows = read_rows(path)
-    first = list(islice(rows, SAMPLE_ROWS))
-    nothing = ValueError(f"{path} holds no image sizes" + ("" if images_only else " or lengths"))
-    if all(is_comment(cells) and len(cells) == 1 for _, cells in first):
-        raise nothing
+def read_size_list(
+    path: Path,
+    choices: Choices | None = None,
+    *,
+    images_only: bool = False,
+    separator: str | None = None,
+    quotes: bool | None = None,
+) -> SizeList:
+    """Any error is a ValueError of one line, which names the file, the line and the cause.
+
+    `quotes` says whether a quote encloses a cell. With None it does, unless the rows can also be read without.
+    """
+    name = printable(path)
     try:
-        start, layout = find_layout(first, choices, images_only=images_only)
+        text = read_text(path)
+    except OSError as error:
+        raise ValueError(f"cannot read {name}: {error.strerror or error}") from None
+    if len(re.findall(r"[\0-\x08]", text[:4096])) > 3:  # Scraped text has the odd control character.
+        raise ValueError(f"{name} is not a text file; save a workbook as CSV in UTF-8, or unpack an archive")
+    if re.match(r'\s*(\{\s*"|\[\s*[\[{\d])', text):
+        raise ValueError(f"{name} looks like JSON; save the sizes as CSV, one item a line")
+    # Joined files repeat their byte-order mark, and Python 3.10's csv refuses NUL.
+    text = re.sub(r"\r\r?\n|\r", "\n", text).replace("\ufeff", "").replace("\0", "\ufffd").rstrip("\x1a")
+    try:
+        size_list = _read_rows(text, choices or {}, images_only, separator or find_separator(text), quotes)
     except ValueError as error:
-        raise ValueError(f"{path}, {error}") from None
-    below = first[start][1] if start < len(first) else []
-    if all(column < len(below) and _UNIT.fullmatch(below[column].strip()) for column in layout.columns):
-        start += 1
-    sizes = _read_values(path, chain(first[start:], rows), layout, choices, aligned=separator == " ")
-    if len(sizes) == 0:
-        raise nothing
-    return SizeList(sizes, layout)
+        raise ValueError(f"{name}, {error}") from None
+    if size_list is None:
+        raise ValueError(f"{name} holds no image sizes" + ("" if images_only else " or lengths"))
+    return size_list
 
 
-def _read_values(
-    path: Path, rows: Iterable[Row], layout: Layout, choices: Choices, *, aligned: bool
-) -> npt.NDArray[np.int64]:
-    values, are_pixels = array("q"), len(layout.columns) == 2
-    known: dict[str, int] = {}  # Sizes repeat, so few cells need parsing.
-    last: Row = (0, [])
-    for row in rows:
-        line, cells = row
-        if cells[0].startswith("# "):
-            continue
+def _read_rows(text: str, choices: Choices, images_only: bool, separator: str, quotes: bool | None) -> SizeList | None:
+    rows = split_rows(text, separator, quotes=quotes is not False)
+    head = list(islice(rows, SAMPLE_ROWS))
+    if all(is_comment(row) and len(row.cells) == 1 for row in head):
+        return None
+    start, columns = find_columns(head, choices, images_only=images_only)
+    skipped = [row.line for row in head[: start - bool(columns.names)] if any(map(is_number, row.cells))]
+    # A row of units, or the rule of a Markdown table, may follow the header.
+    unit = rf"[(\[]?({'px|pixels?' if len(columns.indices) == 2 else 'tokens|frames|patches'})[)\]]?|:?-{{2,}}:?"
+    below = head[start].cells if start < len(head) else []
+    start += all(i < len(below) and re.fullmatch(unit, below[i].strip().lower()) for i in columns.indices)
+
+    values, last = array("q"), None
+    for row in chain(head[start:], rows):
+        if quotes is None and '"' in row.text and _hides_rows(row, columns, separator):
+            raise ValueError(
+                f"line {row.line}: the quotes here may enclose one cell, or be text in cells of their own; "
+                "pass --quotes or --no-quotes"
+            )
         try:
-            if len(cells) != layout.cells:
-                cells = _fitted(cells, layout, aligned=aligned)
-            found = []
-            for column in layout.columns:
-                if (value := known.get(cells[column])) is None:
-                    value = _whole_number(cells[column].strip(), column, are_pixels=are_pixels)
-                    if len(known) < _CACHED_CELLS:
-                        known[cells[column]] = value
-                found.append(value)
+            if not row.text.startswith("# "):
+                values.extend(_sizes(row.cells, columns, separator))
+                last = row
+                continue
         except ValueError as error:
-            if not is_comment(cells):
-                if (repeated := _repeated_header(cells, layout, choices)) is None:
-                    raise ValueError(f"{path}, line {line}: {error}") from None
-                layout = repeated
-            continue
-        values.extend(found)
-        last = row
-    if last[1] and _SUMMARY.fullmatch(last[1][0].strip()):
-        raise ValueError(f"{path}, line {last[0]}: {last[1][0].strip()!r} looks like a summary, not an item; remove it")
-    return np.frombuffer(values, dtype=np.int64).reshape(-1, len(layout.columns))
+            if not is_comment(row):
+                if (repeated := _repeated_header(row.cells, columns, choices)) is None:
+                    raise ValueError(f"line {row.line}: {error}") from None
+                columns = repeated
+                continue
+        if any(is_number(cell.lstrip("# ")) for cell in row.cells):
+            skipped.append(row.line)
+    if last and _SUMMARY.fullmatch(label := last.cells[0].strip()):
+        raise ValueError(f"line {last.line}: {label!r} looks like a summary, not an item; remove it")
+    return last and SizeList(np.frombuffer(values, dtype=np.int64).reshape(-1, len(columns.indices)), columns, skipped)
 
 
-def _fitted(cells: list[str], layout: Layout, *, aligned: bool) -> list[str]:
-    """Empty cells at the end are harmless. Other differences may have shifted the columns."""
-    if filled(cells) > layout.cells:
-        raise ValueError(
-            f"{filled(cells)} cells where the list has {layout.cells}; "
-            "quote text that contains the separator, and write numbers without thousands separators"
-        )
-    if aligned and len(cells) < layout.cells:
-        raise ValueError(f"only {len(cells)} of {layout.cells} cells, and spaces do not show which is missing")
-    return cells + [""] * (layout.cells - len(cells))
+def _hides_rows(row: Row, columns: Columns, separator: str) -> bool:
+    """Whether two quotes join cells or lines that would be whole rows without them."""
+    lines = row.text.strip("\n").split("\n")
+    if len(lines) > 1 or len(row.cells) < columns.max_cells:
+        ends = split_unquoted(lines[0], separator), split_unquoted(lines[-1], separator)
+        with suppress(ValueError):
+            return all(len(cells) >= columns.max_cells and _sizes(cells, columns, separator) for cells in ends)
+    return False
 
 
-def _repeated_header(cells: list[str], layout: Layout, choices: Choices) -> Layout | None:
+def _sizes(cells: list[str], columns: Columns, separator: str) -> list[int]:
+    if len(cells) != columns.max_cells:  # Empty cells at the end are harmless. Others may have shifted the columns.
+        if filled(cells) > columns.max_cells:
+            raise ValueError(
+                f"{filled(cells)} cells where the list has {columns.max_cells}, separated by {separator!r}; quote text "
+                "that contains it or pass --separator, and write numbers without thousands separators"
+            )
+        if separator == " " and len(cells) < columns.max_cells:
+            raise ValueError(f"only {len(cells)} of {columns.max_cells} cells, and spaces do not show which is missing")
+        cells = cells + [""] * (columns.max_cells - len(cells))
+    return [_whole_number(cells[i], i, len(columns.indices) == 2) for i in columns.indices]
+
+
+def _repeated_header(cells: list[str], columns: Columns, choices: Choices) -> Columns | None:
     """Joined files repeat their header, perhaps in another order."""
-    names = [name.casefold() for name in layout.names]
-    if names and [cells[i].strip().casefold() for i in layout.columns if i < len(cells)] == names:
-        return layout
+    names = [name.casefold() for name in columns.names]
+    if names and [cells[i].strip().casefold() for i in columns.indices if i < len(cells)] == names:
+        return columns
     with suppress(ValueError):
-        other = layout_of(cells, choices, images_only=len(layout.columns) == 2)
-        if names and [name.casefold() for name in other.names] == names:
-            return other
+        other = named_columns(cells, choices, images_only=len(columns.indices) == 2)
+        return other if [name.casefold() for name in other.names] == names else None
     return None
 
 
-def _whole_number(cell: str, column: int, *, are_pixels: bool) -> int:
+@lru_cache(maxsize=1 << 17)  # Sizes repeat, so few cells need parsing.
+def _whole_number(cell: str, column: int, is_pixels: bool) -> int:
+    cell = cell.strip()
     if re.fullmatch(r"\+?[1-9]\d{0,2}[.,]\d{3}( ?px)?", cell):
         raise ValueError(f"{cell!r} is ambiguous; save whole numbers without decimals or thousands separators")
-    text = re.sub(r"\s*px$", "", cell) if are_pixels else cell
+    text = cell.removesuffix("px").rstrip() if is_pixels else cell
     if re.fullmatch(r"[1-9]\d{0,2}([\s'\u2019_.,])\d{3}(\1\d{3})*", text):
         text = re.sub(r"\D", "", text)
-    is_number = re.fullmatch(r"\+?\d+([.,]\d*)?([eE][-+]?\d+)?", text)
-    value = float(text.replace(",", ".")) if is_number else -1.0
+    value = float(text.replace(",", ".")) if re.fullmatch(r"\+?\d+([.,]\d*)?([eE][-+]?\d+)?", text) else -1.0
     shown = repr(cell if len(cell) <= 40 else cell[:40] + "...")
-    if value > _LARGEST:
-        raise ValueError(f"{shown} is too large for a size; the limit is {_LARGEST:,}")
-    if value < (1 if are_pixels else 0) or not value.is_integer():
-        expected = "a positive whole number of pixels" if are_pixels else "a length as a whole number"
+    if value > _MAX_SIZE:
+        raise ValueError(f"{shown} is too large for a size; the limit is {_MAX_SIZE:,}")
+    if value < is_pixels or not value.is_integer():
+        expected = "a positive whole number of pixels" if is_pixels else "a length as a whole number"
         raise ValueError(f"expected {expected}, such as 1024, in column {column + 1}, got {shown}")
     return int(value)

@@ -3,56 +3,76 @@
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from difflib import get_close_matches
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from pymmperf._utils.text import printable
 from pymmperf.layouts.config_files import load_config
 
 DECODER = "text_decoder"
 STANDARD_MODULES = ("image_encoder", "audio_encoder", DECODER)
+_STANDARD = {name.replace("_", ""): name for name in STANDARD_MODULES}
 _GENERAL_SECTIONS = ("", "args", "gptargs", "parallel", "parallelism")
-_LONG_NAMES = {"tp": "tensor", "cp": "context", "pp": "pipeline", "dp": "data"}
 _DIMS = {
     stem + ending: dim
-    for dim, word in _LONG_NAMES.items()
+    for dim, word in {"tp": "tensor", "cp": "context", "pp": "pipeline", "dp": "data"}.items()
     for stem in (dim, f"{word}parallel", f"{word}modelparallel")
     for ending in ("", "size", "degree")
 }
+# Expert and virtual-pipeline sizes are no part of a layout, and Megatron derives the transformer's from pp.
+_LIKE_A_SIZE = re.compile(
+    r"(?!expert|virtual|transformer).*(parallel(ism)?|_[tcpd]p)_?(size|degree)?"
+    r"|[tcpds]p(_?[sd]\w{1,5})?|tensor|pipeline"
+)
+_MAX_ENTRIES = 1_000_000  # A few lines of YAML aliases can stand for billions.
 
 Sizes = dict[str, int]
-Place = tuple[str, Sizes]
+
+
+class _Place(NamedTuple):
+    module: str
+    """Empty for the decoder's defaults."""
+    where: str
+    sizes: Sizes
 
 
 def read_layouts(config: Any) -> dict[str, Sizes]:
-    """Each module that `config` mentions, with the sizes that it gives."""
+    """Return each module that `config` mentions, with the sizes that it gives."""
     source = "the config"
     if isinstance(config, (str, os.PathLike)):
-        source, config = os.fspath(config), load_config(Path(config), is_size_name)
-    if (root := entries_of(config)) is None:
-        raise ValueError(f"{source} must hold a mapping of settings, got {type(config).__name__}")
+        source, config = os.fspath(config), load_config(Path(config), lambda key: is_size_name(_split_flat(key)[1]))
     try:
-        found: dict[str, list[Place]] = {}
-        for name, place in _walk(root, "", "", (), ""):
-            found.setdefault(name, []).append(place)
-        # Megatron's own options describe the decoder.
-        general = _agreed(DECODER, found.pop("", []))
-        layouts = {name: _agreed(name, places) for name, places in found.items()}
-    except ValueError as error:
-        raise ValueError(f"{source}: {error}") from None
-    if not layouts:
-        raise ValueError(f"{source} names no module: expected {', '.join(STANDARD_MODULES)} with tp, cp and pp")
-    own = layouts.get(DECODER, {})
+        if (root := entries_of(config)) is None:
+            raise ValueError(f"it must hold a mapping of settings, got {type(config).__name__}")
+        places = _walk(root, "", "", "", (), count())
+        layouts: dict[str, Sizes] = {}
+        for module, where, sizes in places:
+            for dim, size in sizes.items():
+                if (known := layouts.setdefault(module, {}).setdefault(dim, size)) != size:
+                    first = next(place.where for place in places if place.module == module and dim in place.sizes)
+                    raise ValueError(f"{module or DECODER} has {dim} {known} at {first}, but {size} at {where}")
+            layouts.setdefault(module, {})
+        general, own = layouts.pop("", {}), layouts.get(DECODER, {})  # Megatron's own options describe the decoder.
+        if not layouts:
+            raise ValueError(f"it names no module: expected {', '.join(STANDARD_MODULES)} with tp, cp and pp")
+        for name in layouts:
+            if not own and name != DECODER and not _normal(name).endswith(("encoder", "tower")):
+                message = f"{name} has sizes and {DECODER} has none; if {name} is the decoder, rename it {DECODER}"
+                _doubt(message, is_certain=_normal(name) == "decoder" and DECODER not in layouts)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(printable(f"{source}: {error}")) from None
     if any(general.get(dim, 1) != size for dim, size in own.items()):
         general.pop("dp", None)  # It followed from the other defaults.
     return {**layouts, DECODER: general | own}
 
 
 def as_sizes(entries: Mapping[Any, Any], where: str) -> Sizes:
-    """The parallel sizes among `entries`, under their short or their long names."""
+    """Return the parallel sizes among `entries`, under their short or their long names."""
     sizes: Sizes = {}
     for key, value in entries.items():
-        _refuse_run_together(key, f"{where}{key}")
         is_switch = isinstance(value, bool) and _normal(key).endswith("parallel")
         if (dim := _DIMS.get(_normal(key))) is None or value is None or is_switch:
             continue
@@ -67,15 +87,6 @@ def is_size_name(key: Any) -> bool:
     return _normal(key) in _DIMS
 
 
-def _normal(key: Any) -> str:
-    return re.sub(r"[-_\s]", "", str(key).lower())
-
-
-def _refuse_run_together(text: Any, where: str) -> None:
-    if isinstance(text, str) and re.match(r"\s*(tp|cp|pp|dp)\s*[:=]", text, re.IGNORECASE):
-        raise ValueError(f"{where} has the text {text!r}; write a mapping such as {{tp: 2}}, with the space")
-
-
 def entries_of(node: Any) -> Mapping[Any, Any] | None:
     if isinstance(node, Mapping):
         return node
@@ -84,47 +95,73 @@ def entries_of(node: Any) -> Mapping[Any, Any] | None:
     return vars(node) if type(node).__name__.endswith("Namespace") or hasattr(node, "__dataclass_fields__") else None
 
 
-def _walk(node: Any, key: str, where: str, ancestors: tuple[int, ...], module: str) -> list[tuple[str, Place]]:
-    """The places with sizes, each with its module, or "" for the decoder's defaults. `node` lies inside `module`."""
-    if id(node) in ancestors:
+def _normal(key: Any) -> str:
+    return re.sub(r"[-_\s]", "", str(key).lower())
+
+
+def _split_flat(key: Any) -> tuple[str, str]:
+    """Split a flat argument, such as image_encoder_tp, into its module and the rest. Other keys have no module."""
+    start = next(filter(_normal(key).startswith, _STANDARD), "")
+    return _STANDARD.get(start, ""), _normal(key)[len(start) :]
+
+
+def _doubt(message: str, *, is_certain: bool = False) -> None:
+    """A config holds other programs' settings too, so only a certain mistake is an error."""
+    if is_certain:
+        raise ValueError(message)
+    warnings.warn(printable(message), RuntimeWarning, stacklevel=2)
+
+
+def _check_unread(key: str, value: Any, parent: str, where: str) -> None:
+    """Report a setting that is not read, but looks as if it were meant to give a size."""
+    module, rest = _split_flat(key)
+    is_module = bool(module) and not rest
+    # "tp2" may well be the name of a section, so it is a mistake only as a module's value.
+    for text, pattern in ((key, r"[:=]"), (value if is_module else None, r"[:=]|\d+\b")):
+        if isinstance(text, str) and re.match(rf"\s*[tcpd]p\s*({pattern})", text, re.IGNORECASE):
+            raise ValueError(f"{where} has the text {text!r}; write a mapping such as {{tp: 2}}, with the space")
+    is_plain = isinstance(value, (int, float, str)) or (isinstance(value, list) and {*map(type, value)} == {int})
+    if not is_plain or not re.fullmatch(r"(?![01]$)\[?\d+(\.0|[, x]+\d+)*]?", str(value)):
+        return
+    if is_module:  # Elsewhere, as in `num_layers: {image_encoder: 32}`, the number may be anything.
+        is_certain = _normal(parent) in (*_GENERAL_SECTIONS, "model", "modules", "layout", "layouts")
+        _doubt(f"{where} is {value!r}, which names no dim; write a mapping such as {{tp: 2}}", is_certain=is_certain)
+    elif close := get_close_matches(rest, _DIMS, 1, 0.93):
+        raise ValueError(f"{where} is not a known size; did you mean {_DIMS[close[0]]}?")
+    elif _LIKE_A_SIZE.fullmatch(re.sub(r"[-\s]", "_", key.lower())):
+        _doubt(f"{where} looks like a parallel size, but is not read; the sizes are tp, cp, pp and dp")
+
+
+def _walk(node: Any, key: str, where: str, module: str, path: tuple[int, ...], visits: Iterator[int]) -> list[_Place]:
+    """Return the places with sizes in `node`, which is the value of `key` and lies inside `module`."""
+    if next(visits) > _MAX_ENTRIES:
+        raise ValueError(f"it has more than {_MAX_ENTRIES:,} entries")
+    if id(node) in path:
         return []
-    ancestors = (*ancestors, id(node))
-    if isinstance(node, (list, tuple)):
-        items = (_walk(item, key, f"{where[:-1]}[{i}].", ancestors, module) for i, item in enumerate(node))
-        return [found for each in items for found in each]
-    standard = {_normal(name): name for name in STANDARD_MODULES}
+    path, standard, places = (*path, id(node)), _STANDARD.get(_normal(key)), []
+    if isinstance(node, Sequence) and not isinstance(node, (str, bytes)):
+        for index, item in enumerate(node):
+            places += _walk(item, key, f"{where[:-1]}[{index}].", module, path, visits)
+        return places
     if (entries := entries_of(node)) is None:
-        if _normal(key) not in standard:
-            return []
-        _refuse_run_together(node, where[:-1])
-        return [(standard[_normal(key)], (where[:-1], {}))]
+        return [_Place(standard, where[:-1], as_sizes(getattr(node, "__dict__", {}), where))] if standard else []
 
     is_named = not module and _normal(key).endswith(("encoder", "decoder", "tower"))
-    module = standard.get(_normal(key), key if is_named else module)
-    inside: list[tuple[str, Place]] = []
+    module = standard or (printable(key) if is_named else module)
     for name, child in entries.items():
-        for start, owner in standard.items():  # Flat arguments, such as --image-encoder-tp.
-            if _normal(name).startswith(start) and (rest := _normal(name)[len(start) :]) in _DIMS and child is not None:
-                inside.append((owner, (f"{where}{name}", as_sizes({rest: child}, f"{where}{owner}_"))))
-        inside += _walk(child, str(name), f"{where}{name}.", ancestors, module)
+        owner, rest = _split_flat(name)
+        if rest not in _DIMS:
+            _check_unread(str(name), child, key, f"{where}{name}")
+        elif owner and child is not None:
+            places.append(_Place(owner, f"{where}{name}", as_sizes({rest: child}, f"{where}{owner}_")))
+        places += _walk(child, str(name), f"{where}{name}.", module, path, visits)
 
     dims = {_DIMS[_normal(name)] for name in entries if is_size_name(name)}
-    if not module and _normal(key) not in _GENERAL_SECTIONS and not any(name in STANDARD_MODULES for name, _ in inside):
+    if not (module or _normal(key) in _GENERAL_SECTIONS or any(place.module in STANDARD_MODULES for place in places)):
         if not dims >= {"tp", "cp", "pp"}:
             if dims:
-                warnings.warn(f"the parallel sizes at {where[:-1]} belong to no module", RuntimeWarning, stacklevel=2)
-            return inside
-        module = key
+                _doubt(f"the parallel sizes at {where[:-1]} belong to no module")
+            return places
+        module = printable(key)
     sizes = as_sizes(entries, where)
-    return (
-        [(module, (where[:-1] or "the top level", sizes)), *inside] if sizes or module in STANDARD_MODULES else inside
-    )
-
-
-def _agreed(module: str, places: list[Place]) -> Sizes:
-    first: dict[str, tuple[str, int]] = {}
-    for where, sizes in places:
-        for dim, size in sizes.items():
-            if first.setdefault(dim, (where, size))[1] != size:
-                raise ValueError(f"{module} has {dim} {first[dim][1]} at {first[dim][0]}, but {size} at {where}")
-    return {dim: size for dim, (_, size) in first.items()}
+    return [_Place(module, where[:-1] or "the top level", sizes), *places] if sizes or standard else places

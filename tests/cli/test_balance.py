@@ -3,7 +3,9 @@
 import gzip
 import itertools
 import sys
+import warnings
 import zipfile
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -138,6 +140,70 @@ def test_lengths_as_people_save_them(save, content):
     assert read_size_list(save(content)).sizes.tolist() == [[512], [0], [1200000]]
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        'prompt,len\n"# Task",512\n"#tag",0\n"# Title\n\nText",1200000\n',
+        'len\ttext\n512\t"Hi," he said\n0\t"a\nb"\n1200000\tc"\n',
+        '# it is 5" wide, "a\ntext,len\na b c d,512\ne f g h,0\ni j k l,1200000\n',
+        "name|len\n\xe9|512\n\xfc|0\n\xdf|1200000\n".encode("cp1252"),
+        "name|len\n、|512\n図|0\n像|1200000\n\x1a".encode("shift_jis"),
+        "len\tbox\n512\t[1, 2, 3, 4]\n0\t[1, 2, 3, 4]\n1200000\t[1, 2, 3, 4]\n",
+        "len\n512\n0\n1200000\n".encode("utf-32"),
+    ],
+)
+def test_text_beside_the_sizes_loses_no_row(save, content):
+    assert read_size_list(save(content)).sizes.tolist() == [[512], [0], [1200000]]
+
+
+@pytest.mark.parametrize(
+    "content, quoted, unquoted",
+    [
+        ('text\tlen\n"a\t1\nb\t2\nc"\t3\n', [3], [1, 2, 3]),
+        ('len,text\n1,"a\n2,b\nlen,text\n3,c"\n4,d\n', [1, 4], [1, 2, 3, 4]),
+        ('a\tlen\tb\tid\n"a\t5\tb"\t7\n', [7], [5]),
+    ],
+)
+def test_stray_quotes_need_a_choice(save, refusal, output, content, quoted, unquoted):
+    assert "line 2: the quotes here" in refusal(save(content), *SMALL)
+    assert read_size_list(save(content), quotes=True).sizes[:, 0].tolist() == quoted
+    assert read_size_list(save(content), quotes=False).sizes[:, 0].tolist() == unquoted
+    assert f"{len(unquoted)} lengths" in output(save(content), *SMALL, "--no-quotes")
+
+
+def test_skipped_lines_that_hold_numbers_are_listed(save, output):
+    printed = output(save("Rows,3\n# note\nprompt,len\n# Task,5\n#a,b,6\nc,7\n"), *SMALL)
+    assert "1 lengths" in printed and "Skipped as titles or comments: line 1, 4, 5." in printed
+    assert "Skipped" not in output(save("Sizes\n# note\nprompt,len\nc,7\n"), *SMALL)
+
+
+def test_a_grid_of_patches_is_read_as_the_refusal_advises(save, output, refusal):
+    path = save("grid_h,grid_w\n4,6\n100,200\n")
+    advice = refusal(path, *SMALL).partition("also pass")[2].split()
+    assert "24 to 20,000 patches" in output(path, *SMALL, "--width-column", 2, "--height-column", 1, *advice)
+
+
+def test_the_separator_can_be_chosen(save, output):
+    assert "5 to 6 rows" in output(save("a,b,c;len\nd,e,f;5\ng,h,i;6\n"), *SMALL, "--separator", "semicolon")
+
+
+def test_control_characters_are_shown_escaped(tmp_path, output, refusal, capsys):
+    path, shown = tmp_path / "图\x1b[2J\n\u202e.csv", "图\\x1b[2J\\n\\u202e.csv"
+    assert shown in refusal(path, *SMALL)
+    path.write_text("len\x1b\n5\n")
+    assert shown in refusal(path, *SMALL, "--cell-size", 2)
+    assert shown in refusal(path, *SMALL, "--plot", path / "gain.svg")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        printed = output(path, *SMALL, "--plot", tmp_path / "gain.svg")
+    assert shown in printed and "\x1b" not in printed
+    ElementTree.parse(tmp_path / "gain.svg")
+    assert shown in (tmp_path / "gain.svg").read_text(encoding="utf-8")
+    with pytest.raises(SystemExit):
+        main(["info", str(path)])
+    assert shown in capsys.readouterr().err
+
+
 def test_a_file_of_many_blocks(save, refusal):
     content = "name,length\r\n" + "".join(f'"a\r\nb",{n}\r\n' for n in range(20000))
     assert read_size_list(save(content)).sizes[:, 0].tolist() == list(range(20000))
@@ -170,6 +236,11 @@ def test_a_file_of_many_blocks(save, refusal):
         ("width,height,bbox_width\n1,2,3\n", "line 1: several columns could be the width"),
         ("tokens,frames\n1,2\n", "line 1: several columns could be the length"),
         ("width,height,num_frames\n1,2,3\n", "line 1: both the image size and 'num_frames'"),
+        ("grid_h,grid_w\n4,6\n", "line 1: 'grid_w' does not look like a size in pixels"),
+        ("latentWidth,latentHeight\n4,6\n", "'latentWidth' does not look like"),
+        ("width (cm),height (cm)\n4,6\n", "'width (cm)' does not look like"),
+        ("len\npx\n4\n", "line 2: expected a length"),
+        ('prompt,len\n"#tag",x\nb,2\n', "line 2: expected a length"),
         ("width\n640\n", "line 1: no height column"),
         ("Breite;Höhe\n1;2\n", "line 1: no columns for width and height, or length, in 'Breite', 'Höhe'"),
         ("len\n0\n0\n", "is 0"),

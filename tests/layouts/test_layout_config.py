@@ -58,8 +58,53 @@ SIZES = {"tp": 2, "cp": 1, "pp": 1}
         ({"dp": 4, "text_decoder": {"tp": 2}}, {"text_decoder": {"tp": 2}}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:depth has sizes")
 def test_whose_the_sizes_are(config, expected):
     assert read_layouts(config) == {"text_decoder": {}, **expected}
+
+
+@pytest.mark.parametrize(
+    "config, pattern",
+    [
+        ({"text_decoder": {"tp_sz": 4}}, "text_decoder.tp_sz looks like a parallel size"),
+        ({"text_decoder": {"parallel": {"tensor": 4}}}, "parallel.tensor looks like"),
+        ({"text_decoder": {}, "sequence_parallel_size": 2}, "sequence_parallel_size looks like"),
+        (Namespace(image_encoder_tp=1, decoder_tp=4), "decoder_tp looks like"),
+        ({"llm": SIZES}, "if llm is the decoder"),
+        ({"text_decoder": {}, "x\x1b_decoder": {"tp": 2}}, r"if x\\x1b_decoder is the decoder"),
+        ({"sizes": {"text_decoder": 4}}, "names no dim"),
+    ],
+)
+def test_what_may_be_a_size_and_is_not_read_is_reported(config, pattern):
+    with pytest.warns(RuntimeWarning, match=pattern):
+        assert read_layouts(config)["text_decoder"] == {}
+
+
+@pytest.mark.filterwarnings("error")
+def test_other_settings_pass_without_a_word(tmp_path):
+    (tmp_path / "a.yaml").write_text(
+        "lr: {image_encoder: 1.0e-5}\nnote: a\nnote: b\naudio_encoder: whisper\nexpert_model_parallel_size: 8\n"
+        "virtual_pipeline_model_parallel_size: 2\n"
+        "image_encoder: {crop_size: 224, step_size: 2, tp_comm_overlap: true}\n"
+        "text_decoder: {tp: 2, tp: 2, pipeline_num_layers: [4, 4], context_parallel_algo: ulysses}\n"
+    )
+    assert read_layouts(tmp_path / "a.yaml") == {"image_encoder": {}, "audio_encoder": {}, "text_decoder": {"tp": 2}}
+
+
+def test_a_module_may_be_any_object():
+    class Settings:
+        def __init__(self):
+            self.tp = 4
+
+    assert read_layouts({"text_decoder": Settings()}) == {"text_decoder": {"tp": 4}}
+
+
+def test_aliases_cannot_make_a_config_endless(tmp_path, monkeypatch):
+    monkeypatch.setattr("pymmperf.layouts.config._MAX_ENTRIES", 1000)
+    levels = "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
+    (tmp_path / "a.yaml").write_text(f"a0: &a0 [1]\n{levels}")
+    with pytest.raises(ValueError, match="more than 1,000 entries"):
+        read_layouts(tmp_path / "a.yaml")
 
 
 def test_sizes_that_no_module_takes_are_reported():
@@ -78,6 +123,23 @@ def test_sizes_that_no_module_takes_are_reported():
         ("a.yaml", "image_encoder: tp=2", "has the text 'tp=2'"),
         ("a.yaml", "image_encoder:\n  tp: 4\n  tp: 2", "gives tp twice, as 4 and as 2"),
         ("a.json", '{"image_encoder": {"tp": 4, "tp": 2}}', "gives tp twice"),
+        ("a.yaml", "image_encoder: {tp: 4}\nimage_encoder: {cp: 2}", "gives image_encoder twice"),
+        ("a.json", '{"model": {"vit_tower": [{"tp": 4}]}, "model": {"text_decoder": {}}}', "gives model twice"),
+        ("a.yaml", "image_encoder_tp: 4\nimage_encoder_tp: 2", "gives image_encoder_tp twice"),
+        (
+            "a.yaml",
+            "text_decoder: {tensor_paralel_size: 4}",
+            "tensor_paralel_size is not a known size; did you mean tp",
+        ),
+        ("a.yaml", "image_encoder_contxet_parallel_size: 4", "did you mean cp"),
+        ("a.yaml", "image_encoder: {}\ndecoder: {tp: 4}", "rename it text_decoder"),
+        ("a.yaml", "text_decoder: 4", "text_decoder is 4, which names no dim"),
+        ("a.yaml", "model: {text_decoder: [4, 1, 2]}", "names no dim"),
+        ("a.yaml", "text_decoder: 4x2", "names no dim"),
+        ("a.yaml", "text_decoder: tp4", "has the text 'tp4'"),
+        ("a.json", '{"\\u001b[2J": {"image_encoder": {"tp": 0}}}', r"a.json: \\x1b\[2J.image_encoder.tp"),
+        ("a\x1b\n.json", "{", r"a\\x1b\\n.json, line 1"),
+        ("a.json", "[" * 2000, "recursion"),
         ("a.yaml", "lr: 1", "names no module"),
         ("a.json", '{"image_encoder": {"tp": NaN}}', "got nan"),
         ("a.yaml", "m: {image_encoder: {tp: two}}", "a.yaml: m.image_encoder.tp must be a positive whole number"),
@@ -85,7 +147,7 @@ def test_sizes_that_no_module_takes_are_reported():
         ("a.yaml", "image_encoder: {tp: 1, vit: {tp: 2}}", "tp 1 at image_encoder, but 2 at image_encoder.vit"),
     ],
 )
-def test_faults_name_the_place(tmp_path, name, content, pattern):
+def test_errors_name_the_place(tmp_path, name, content, pattern):
     (tmp_path / name).write_text(content)
     with pytest.raises(ValueError, match=pattern):
         read_layouts(tmp_path / name)
