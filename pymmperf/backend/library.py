@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from pymmperf._utils.text import printable
 from pymmperf.backend import recipe
 
 _log = logging.getLogger("pymmperf")
@@ -94,7 +95,33 @@ def _cache_exposure(folder: Path, target: Target) -> str | None:
     return next(filter(None, found), None)
 
 
-def defect(folder: Path, target: Target = HOST) -> str | None:
+def _is_swappable(folder: Path) -> bool:
+    """Whether another user could put something else at this real path, by renaming a folder on the way to it.
+
+    A link that has just appeared on the way counts too, since its own mode is 0777.
+    """
+    owners = (0, os.geteuid(), os.stat("/").st_uid)  # In a user namespace, root's folders have another owner.
+    return any(
+        status.st_uid not in owners or (status.st_mode & _WRITABLE_BY_OTHERS and not status.st_mode & stat.S_ISVTX)
+        for status in map(os.lstat, [*reversed(folder.parents), folder])
+    )
+
+
+def _pinned(root: Path) -> Path:
+    """Return a path that leads to the same folder for the life of this process, whatever others rename.
+
+    Refusing a cache below a world-writable folder would lock out container volumes. So such a cache is reached through
+    a descriptor, which stays open because the dynamic loader knows a library by its path.
+    """
+    pinned = root.resolve()
+    if _is_swappable(pinned):
+        pinned = Path(f"/proc/self/fd/{os.open(pinned, os.O_RDONLY | os.O_DIRECTORY)}")
+    if why := _exposure(root, pinned.stat(), may_be_sticky=True):
+        raise PermissionError(why)
+    return pinned
+
+
+def why_not_loadable(folder: Path, target: Target = HOST) -> str | None:
     """Why the library in `folder` must not be loaded, or None if it may be.
 
     Loading a mismatched or truncated library can abort the process, so this never opens it as code.
@@ -123,7 +150,7 @@ def _folders(target: Target) -> list[Path]:
 def find(target: Target = HOST) -> Path | None:
     """A usable library, from the wheel or from the cache."""
     for folder in _folders(target):
-        if defect(folder, target) is None:
+        if why_not_loadable(folder, target) is None:
             return folder / target.files[0]
     return None
 
@@ -131,7 +158,11 @@ def find(target: Target = HOST) -> Path | None:
 def rejections(target: Target = HOST) -> list[str]:
     """A sentence for each library that is present but unusable."""
     present = [folder for folder in _folders(target) if os.path.exists(folder / target.stamp_name)]
-    return [f"The library in {folder} is unusable: {why}." for folder in present if (why := defect(folder, target))]
+    return [
+        f"The library in {folder} is unusable: {why}."
+        for folder in present
+        if (why := why_not_loadable(folder, target))
+    ]
 
 
 def find_or_build(target: Target = HOST) -> Path:
@@ -141,15 +172,15 @@ def find_or_build(target: Target = HOST) -> Path:
             return library
         import fcntl
 
-        folder = private_cache_root() / cache_folder(target).name
+        folder = _pinned(private_cache_root()) / cache_folder(target).name
         if os.path.lexists(folder) and os.geteuid() not in (0, folder.lstat().st_uid):
-            raise PermissionError(errno.EACCES, "Another user's library is in the way", str(folder))
+            raise PermissionError(errno.EACCES, "Another user's library is in the way", str(cache_folder(target)))
         with open(os.open(folder.with_suffix(".lock"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)) as lock:
             # The kernel drops this lock with its holder, so a killed build blocks nobody.
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if defect(folder, target) is not None:
+            if why_not_loadable(folder, target) is not None:
                 _build_and_publish(folder, target)
-        return folder / target.files[0]
+        return cache_folder(target) / target.files[0]
     except (OSError, ImportError, NativeUnavailableError) as error:
         causes = [*rejections(target), f"Building the {target.title} failed: {error}"]
         if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS):
@@ -157,23 +188,46 @@ def find_or_build(target: Target = HOST) -> Path:
         raise NativeUnavailableError(" ".join(causes)) from error
 
 
+def path_to_load(target: Target = HOST) -> Path:
+    """Like `find_or_build`, but nobody else can swap the library at this path after its check. Do not resolve it."""
+    if (path := find_or_build(target)).parent == PACKAGE_FOLDER:
+        return path
+    try:
+        folder = _pinned(path.parents[1]) / path.parent.name
+        if (why := why_not_loadable(folder, target)) is None:
+            return folder / path.name
+    except OSError as error:
+        why = str(error)
+    raise NativeUnavailableError(f"The library in {path.parent} is unusable: {why}.")
+
+
+def _build_folder(root: Path) -> Path:
+    """Compilers work with real paths, so they need a folder whose real path nobody else can change."""
+    for candidate in (root, tempfile.gettempdir(), "/var/tmp", "/dev/shm"):
+        if os.access(folder := Path(candidate).resolve(), os.W_OK) and not _is_swappable(folder):
+            return folder
+    raise NativeUnavailableError("other users could change every folder to build in; set TMPDIR to a private one.")
+
+
 def _build_and_publish(folder: Path, target: Target) -> None:
     if shutil.which(compiler().split()[0]) is None:
         raise NativeUnavailableError(f"no C++ compiler: {compiler()!r} was not found. Install g++ or set CXX.")
-    notice = f"Compiling the {target.title} into {folder}; this happens once and takes about a minute."
-    _log.warning("pymmperf: %s", " ".join([*rejections(target), notice]))
+    notice = f"Compiling the {target.title} into {cache_folder(target)}; this happens once and takes about a minute."
+    _log.warning("pymmperf: %s", printable(" ".join([*rejections(target), notice])))
     prefix = f"{folder.name}.building-"
     for abandoned in folder.parent.glob(f"{prefix}*"):
         shutil.rmtree(abandoned, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix=prefix, dir=folder.parent) as scratch:
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=_build_folder(folder.parent)) as scratch:
         target.compile(Path(scratch))
         built = Path(scratch, "pymmperf")
         for path in (built, *built.iterdir()):  # Whatever the umask.
             path.chmod(path.stat().st_mode & ~_WRITABLE_BY_OTHERS)
-        if why := defect(built, target):
-            raise NativeUnavailableError(f"the new library is unusable: {why}")
-        shutil.rmtree(folder, ignore_errors=True)
-        built.rename(folder)
+        staged = Path(tempfile.mkdtemp(prefix=prefix, dir=folder.parent))  # Private while the copy fills it.
+        shutil.copytree(built, staged, dirs_exist_ok=True)
+    if why := why_not_loadable(staged, target):
+        raise NativeUnavailableError(f"the new library is unusable: {why}")
+    shutil.rmtree(folder, ignore_errors=True)
+    staged.rename(folder)
 
 
 def run_build_step(tool: str, command: Sequence[str], scratch: Path, **environment: str) -> None:

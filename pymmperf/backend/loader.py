@@ -39,7 +39,7 @@ def dispatched_kernels(module: ModuleType) -> Kernels:
 
 def _try_import() -> ModuleType | str:
     try:
-        path = library.find_or_build()
+        path = library.path_to_load()
         spec = importlib.util.spec_from_file_location(recipe.MODULE, path)
         assert spec is not None and spec.loader is not None
         module = importlib.util.module_from_spec(spec)

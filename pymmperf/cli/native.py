@@ -63,7 +63,7 @@ def _show_accelerator(device: torch.device) -> None:
 
 def build() -> None:
     """Compile the native library and an accelerator's kernels now, unless usable ones exist, and check they load."""
-    print(f"native library: {printable(loader.load().__file__)}")
+    print(f"native library: {printable(os.path.realpath(str(loader.load().__file__)))}")
     devices = available_accelerators()
     for device in devices:
         accelerators.accelerator(device).load(device)

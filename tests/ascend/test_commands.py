@@ -3,6 +3,7 @@
 import os
 import shutil
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ def new_process(monkeypatch, tmp_path):
     shutil.copytree(os.environ["PYMMPERF_CACHE_DIR"], tmp_path / "cache", ignore=shutil.ignore_patterns("selftest-*"))
     monkeypatch.setenv("PYMMPERF_CACHE_DIR", str(tmp_path / "cache"))
     # A second copy of the library would register the kernels twice.
-    monkeypatch.setattr(torch.ops, "load_library", lambda path: None)
+    monkeypatch.setattr("pymmperf.backend.ascend.ctypes", mock.Mock())
 
     def restart(soc="Ascend910B3"):
         monkeypatch.setattr(accelerators, "_outcomes", {})

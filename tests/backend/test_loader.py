@@ -260,3 +260,50 @@ def test_links_in_the_cache_are_not_followed(built, builds, tmp_path):
     with pytest.raises(NativeUnavailableError, match="symbolic links"):
         library.find_or_build()
     assert (tmp_path / "precious").read_text() == "data" and not builds
+
+
+@pytest.fixture
+def volume(built, monkeypatch, tmp_path):
+    """A world-writable folder with the cache somewhere below it."""
+    (folder := tmp_path / "volume").mkdir()
+    folder.chmod(0o777)
+    monkeypatch.setenv("PYMMPERF_CACHE_DIR", str(folder / "job" / "cache"))
+    return folder
+
+
+def swap(volume):
+    """Do what any user of the volume could: put other folders at the cache's path."""
+    (volume / "job").rename(volume / "moved")
+    library.cache_folder().mkdir(parents=True)
+    library.cache_root().chmod(0o777)
+    (library.cache_folder() / recipe.LIBRARY_NAME).write_text("another library")
+
+
+@pytest.mark.parametrize("is_linked", [False, True])
+def test_a_swap_after_the_check_does_not_change_what_is_loaded(built, builds, volume, tmp_path, monkeypatch, is_linked):
+    if is_linked:
+        (tmp_path / "link").symlink_to(volume)
+        monkeypatch.setenv("PYMMPERF_CACHE_DIR", str(tmp_path / "link" / "job" / "cache"))
+    path = library.path_to_load()
+    assert len(builds) == 1 and volume not in builds[0].resolve().parents
+    assert sorted(path.suffix for path in library.cache_root().iterdir()) == ["", ".lock"]
+    swap(volume)
+    assert path.read_bytes() == (built / recipe.LIBRARY_NAME).read_bytes()
+
+
+def test_a_swap_after_the_search_is_refused(built, volume, monkeypatch):
+    copy_library(built, library.cache_folder())
+    found = library.find_or_build()
+    monkeypatch.setattr(library, "find_or_build", lambda target: swap(volume) or found)
+    with pytest.raises(NativeUnavailableError, match="other users can write to"):
+        loader.load()
+
+
+def test_a_library_on_a_volume_runs(built, volume):
+    copy_library(built, library.cache_folder())
+    script = """
+import torch, pymmperf
+from pymmperf.backend import loader
+print(pymmperf.take_segments(torch.arange(3), [1], [1]).item(), loader.load().__file__)
+"""
+    assert run_python("-c", script, PYMMPERF_BACKEND="native").stdout.startswith("1 /proc/self/fd/")

@@ -1,5 +1,6 @@
 """The Ascend back end: AscendC kernels, which csrc/ascend registers for torch_npu's tensors."""
 
+import ctypes
 import os
 import warnings
 from functools import cache
@@ -26,11 +27,11 @@ def fingerprint(device: torch.device) -> dict[str, str]:
 def load(device: torch.device) -> Kernels:
     soc = toolkit.soc_of_cards()
     host = loader.load()  # It defines the operators.
-    path = library.find_or_build(_target(soc))
+    path = library.path_to_load(_target(soc))
     try:
-        torch.ops.load_library(str(path))
+        ctypes.CDLL(str(path))  # torch.ops.load_library would resolve the path, and so undo its pinning.
     except OSError as error:
-        raise NativeUnavailableError(f"The Ascend library did not load: {error.__cause__ or error}") from error
+        raise NativeUnavailableError(f"The Ascend library did not load: {error}") from error
     if soc.support == "experimental":
         warnings.warn(f"pymmperf's kernels are experimental on {soc.name}.", RuntimeWarning, stacklevel=2)
     return loader.dispatched_kernels(host)._replace(has_float64=False)
