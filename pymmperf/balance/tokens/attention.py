@@ -1,0 +1,138 @@
+"""Causal attention within each document of a packed sequence, whose earlier tokens may be on other ranks."""
+
+from collections.abc import Iterator
+from typing import Any, Literal, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pymmperf.balance.tokens.layout import KeyExchange, TokenLayout
+from pymmperf.ops.checks import IntArray
+from pymmperf.ops.segments import pad_segments, take_segments, unpad_segments
+
+Kernel = Literal["sdpa", "eager", "flash"]
+
+# Documents share a call while its padding adds at most this share of query-key pairs, plus what a call is worth.
+_MAX_WASTE, _PAIRS_PER_CALL = 0.125, 64**2
+
+
+class Attend(Protocol):
+    """transformers' convention: from [batch, heads, tokens, dim] to [batch, tokens, heads, dim].
+
+    Without a mask it is causal. "flash" gets the bounds as keywords, and aligns queries with the last keys.
+    """
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, /, **bounds: Any) -> Tensor: ...
+
+
+class DocumentAttention:
+    """The attention of all layers in one call of a decoder. It plans on the host, and makes no host sync."""
+
+    def __init__(self, layout: TokenLayout, kernel: Kernel) -> None:
+        self._layout, self._kernel = layout, kernel
+        self._buckets = list(bucket_by_length(layout.first_lengths))
+        self._shared: dict[Any, Any] = {}
+        """Masks and bounds, which are made once for all layers."""
+
+    def __call__(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
+        """From [1, heads, packed, dim] to [1, packed, heads, dim]. In a call with cuts, it makes one all-to-all.
+
+        Args:
+            window: the most keys that a token attends to, its own included.
+        """
+        layout = self._layout
+        # Under autocast, the rotary tables leave queries and keys in fp32, and attention would round them anyway.
+        query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
+        if not layout.cuts:
+            return _join(self._attend_first(attend, query, key, value, window))[None]
+        keys, first = layout.key_exchange(window), int(layout.first_lengths.sum())
+        held = [key, value] if layout.tokens else [key[:0], value[:0]]
+        arriving = keys.plan.dispatch(held, [keys.lengths] * 2, async_op=True)
+        query, later_query = query.split([first, len(query) - first])
+        outputs = self._attend_first(attend, query, key[:first], value[:first], window) if first else []
+        key, value = arriving.wait()
+        if len(later_query):
+            outputs += self._attend_later(attend, later_query, key, value, keys, window)
+        else:  # These are empty, but they bring this rank into the exchange of the gradients.
+            outputs += [x.reshape(0, *outputs[0].shape[1:]).to(outputs[0].dtype) for x in (key, value)]
+        return _join(outputs)[None]
+
+    def _attend_first(
+        self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, window: int | None
+    ) -> list[Tensor]:
+        if self._kernel == "flash":
+            lengths = self._layout.first_lengths
+            return [self._attend_varlen(attend, query, key, value, lengths, lengths)]
+        sizes, outputs = [int(lengths.sum()) for lengths in self._buckets], []
+        parts = (x.split(sizes) if len(sizes) > 1 else [x] for x in (query, key, value))
+        for lengths, *inputs in zip(self._buckets, *parts, strict=True):
+            # Padding on the right needs no mask, since no real token attends to later ones.
+            longest, is_even = int(lengths[0]), lengths[0] == lengths[-1]
+            rows = (x.unflatten(0, (-1, longest)) if is_even else pad_segments(x, lengths) for x in inputs)
+            q, k, v = (x.transpose(1, 2) for x in rows)
+            output = attend(q, k, v, self._mask(longest, longest, window, value))
+            outputs.append(output.flatten(0, 1) if is_even else unpad_segments(output, lengths))
+        return outputs
+
+    def _attend_later(
+        self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, keys: KeyExchange, window: int | None
+    ) -> list[Tensor]:
+        lengths, outputs = self._layout.later_lengths, []
+        if self._kernel == "flash":
+            if len(lengths) > 1:
+                key, value = (take_segments(x, keys.key_starts, keys.key_lengths) for x in (key, value))
+            return [self._attend_varlen(attend, query, key, value, lengths, keys.key_lengths)]
+        pieces = zip(query.split(lengths.tolist()), keys.key_starts.tolist(), keys.key_lengths.tolist(), strict=True)
+        for piece, start, count in pieces:
+            q, k, v = (x.transpose(0, 1) for x in (piece, key.narrow(0, start, count), value.narrow(0, start, count)))
+            # Each group of heads becomes a row of the batch. transformers would copy the keys for every head.
+            q = q.unflatten(0, (len(k), -1))
+            k, v = (x[:, None].expand(-1, q.shape[1], -1, -1) for x in (k, v))
+            output = attend(q, k, v, self._mask(len(piece), count, window, value))
+            outputs.append(output.transpose(0, 1).flatten(1, 2))
+        return outputs
+
+    def _attend_varlen(
+        self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, queries: IntArray, keys: IntArray
+    ) -> Tensor:
+        if (name := (queries.tobytes(), keys.tobytes(), query.device)) not in self._shared:
+            device = "cpu" if query.device.type == "npu" else query.device  # The NPU's call reads them on the host.
+            self._shared[name] = {}
+            for suffix, lengths in (("q", queries), ("k", keys)):
+                bounds = torch.from_numpy(np.append(0, lengths.cumsum()).astype(np.int32)).to(device, non_blocking=True)
+                self._shared[name] |= {f"cu_seq_lens_{suffix}": bounds, f"max_length_{suffix}": int(lengths.max())}
+        q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))
+        return attend(q, k, v, None, **self._shared[name]).squeeze(0)
+
+    def _mask(self, queries: int, keys: int, window: int | None, like: Tensor) -> Tensor | None:
+        """Return the additive mask for queries that are the last of the keys, or None if SDPA needs none."""
+        window = None if window is None or window >= keys else window
+        if self._kernel == "sdpa" and window is None and queries == keys:
+            return None
+        if (name := (queries, keys, window, like.dtype, like.device)) not in self._shared:
+            if self._kernel == "sdpa" and window is None and like.is_cuda:
+                from torch.nn.attention.bias import causal_lower_right  # This imports the compiler, which is slow.
+
+                self._shared[name] = causal_lower_right(queries, keys)
+            else:
+                hidden = like.new_full((queries, keys), torch.finfo(like.dtype).min)
+                mask = hidden.triu(keys - queries + 1)
+                self._shared[name] = (mask if window is None else mask + hidden.tril(keys - queries - window))[
+                    None, None
+                ]
+        return self._shared[name]
+
+
+def bucket_by_length(lengths: IntArray) -> Iterator[IntArray]:
+    """Split lengths, longest first, into runs that can be padded to one length at little cost."""
+    while len(lengths):
+        pairs = np.cumsum(lengths.astype(np.float64) ** 2)
+        padded = pairs[0] * np.arange(1, len(lengths) + 1)
+        count = int(np.argmax(np.append(padded > (1 + _MAX_WASTE) * pairs + _PAIRS_PER_CALL, True)))
+        yield lengths[:count]
+        lengths = lengths[count:]
+
+
+def _join(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -1,0 +1,186 @@
+"""`TokenLayout`: from every rank's documents to the exchanges that even out a decoder's work."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pymmperf.backend.flag import requested_backend
+from pymmperf.balance.tokens.report import TokenReport
+from pymmperf.context_parallel.documents import Documents
+from pymmperf.distributed.exchange import ExchangePlan
+from pymmperf.distributed.transfers import Transfers
+from pymmperf.ops.checks import IntArray
+from pymmperf.ops.lengths import positions_of, starts_of
+from pymmperf.ops.rank_table import plan_tokens
+from pymmperf.ops.segments.copy import copy_segments
+
+DUMMY_TOKENS = 2
+"""A rank with no tokens runs this many, since DDP and FSDP2 wait for every layer. One would make layers recompile."""
+
+
+class DecoderCost(NamedTuple):
+    """The arguments of `plan_tokens` that describe a decoder."""
+
+    linear: int
+    quadratic: int
+    move_cost: int = 0
+    key_cost: int = 0
+    window: int | None = None
+    can_cut: bool = True
+
+    def of_lengths(self, lengths: IntArray) -> np.ndarray:
+        tokens = lengths.astype(np.float64)
+        keys = np.minimum(tokens, self.window or np.inf)
+        return self.linear * tokens + self.quadratic * keys * (tokens - keys / 2)
+
+
+class RankBatch(NamedTuple):
+    """What the other ranks need to know of one rank's batch."""
+
+    node: int
+    rows: int
+    row_length: int
+    lengths: IntArray
+    """[documents]: the real tokens of each, and never 0."""
+
+    @classmethod
+    def of(cls, documents: Documents, node: int = 0) -> "RankBatch":
+        lengths = np.diff(np.searchsorted(np.flatnonzero(documents.is_real), documents.bounds))
+        return cls(node, documents.is_real.shape[0], documents.is_real.shape[1], lengths[lengths > 0])
+
+    @classmethod
+    def from_sizes(cls, sizes: IntArray) -> "RankBatch":
+        return cls(int(sizes[0]), int(sizes[1]), int(sizes[2]), sizes[3:])
+
+    def as_sizes(self) -> IntArray:
+        return np.append(self[:3], self.lengths)
+
+
+class KeyExchange(NamedTuple):
+    """Gives each piece that does not begin its document all the keys that it attends to, its own included."""
+
+    plan: ExchangePlan
+    lengths: IntArray
+    """The rows of every item of `plan`."""
+    key_starts: IntArray
+    """For each such piece of this rank, where its keys begin in the result."""
+    key_lengths: IntArray
+
+
+class TokenLayout:
+    """Where each token of a call runs. All ranks of `group` build it from the same `batches`, with no collective.
+
+    A rank's packed sequence holds first the pieces that begin a document, longest first, and then the later pieces.
+
+    Args:
+        batches: one for each rank.
+        is_real: [rows, tokens], for this rank's batch.
+    """
+
+    def __init__(
+        self, batches: Sequence[RankBatch], is_real: np.ndarray, cost: DecoderCost, group: dist.ProcessGroup
+    ) -> None:
+        self._batches, self._cost, self._group, self._shape = batches, cost, group, is_real.shape
+        lengths = np.concatenate([batch.lengths for batch in batches])
+        owners = np.repeat(np.arange(len(batches)), [len(batch.lengths) for batch in batches])
+        nodes = np.unique([batch.node for batch in batches], return_inverse=True)[1]
+        plan = self._plan = plan_tokens(lengths, owners, len(batches), nodes=nodes, **cost._asdict())
+        self._lengths, is_later = plan.stops - plan.starts, plan.starts > 0
+        self._exchange = ExchangePlan(owners[plan.documents], plan.ranks, group, order=[-self._lengths, is_later])
+        self._key_exchanges: dict[int | None, KeyExchange] = {}
+
+        self.cuts, self.tokens_moved = (
+            int(is_later.sum()),
+            int(self._lengths[owners[plan.documents] != plan.ranks].sum()),
+        )
+        own = self._exchange.received
+        self.tokens = int(self._lengths[own].sum())
+        """The real tokens that this rank runs."""
+        self.first_lengths = self._lengths[own[~is_later[own]]] if len(own) else np.array([DUMMY_TOKENS])
+        """The pieces that attend only to themselves."""
+        self.later_lengths = self._lengths[own[is_later[own]]]
+        self.is_stock = not self.tokens_moved and bool(is_real.all()) and len(own) == len(is_real)
+        """Whether no rank exchanges anything, and each of this rank's rows is one document with no padding."""
+
+        edges = np.flatnonzero(np.diff(is_real.ravel(), prepend=False, append=False))
+        run_starts, run_lengths = edges[::2], edges[1::2] - edges[::2]
+        self._real_runs = torch.from_numpy(np.stack([run_starts, starts_of(run_lengths), run_lengths], axis=1))
+        self._own_tokens = int(run_lengths.sum())
+
+    def dispatch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """From the owner's [rows, tokens, ...] to this rank's [1, packed, ...], in at most one all-to-all."""
+        real = [self._copy_runs(x, self._real_runs, 2, [self._own_tokens]) for x in tensors]
+        packed = self._exchange.dispatch(real, [self._lengths] * len(real))
+        if not self.tokens:
+            packed = [torch.cat([x, x.new_zeros(DUMMY_TOKENS, *x.shape[1:])]) for x in packed]
+        return [x[None] for x in packed]
+
+    def combine(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """From [packed, ...] back to the owner's [rows, tokens, ...], with zeros for padding."""
+        packed = tensors if self.tokens else [x[:0] for x in tensors]
+        real = self._exchange.combine(packed, [self._lengths] * len(packed))
+        return [self._copy_runs(x, self._real_runs[:, [1, 0, 2]], 1, list(self._shape)) for x in real]
+
+    @staticmethod
+    def _copy_runs(x: Tensor, table: Tensor, span: int, shape: list[int]) -> Tensor:
+        return copy_segments(x, table, 0, span, shape, 0, 1.0, False, requested_backend())
+
+    def key_exchange(self, window: int | None) -> KeyExchange:
+        """For a layer in which a token attends to at most `window` keys. Only a call with `cuts` needs it."""
+        if window not in self._key_exchanges:
+            self._key_exchanges[window] = self._plan_keys(window)
+        return self._key_exchanges[window]
+
+    def _plan_keys(self, window: int | None) -> KeyExchange:
+        # Tokens are numbered through all documents. An item runs from one place at which a piece or its keys begin
+        # to the next, so it lies on one rank, and another rank needs all of it or none.
+        plan, own = self._plan, self._exchange.received
+        begins = starts_of(self._lengths)
+        ends = begins + self._lengths
+        key_begins = begins - (plan.starts if window is None else np.minimum(plan.starts, window - 1))
+        edges = np.union1d(np.append(begins, key_begins), ends)
+        lengths, holders = np.diff(edges), plan.ranks[np.searchsorted(begins, edges[:-1], side="right") - 1]
+
+        def items_between(starts: IntArray, stops: IntArray) -> tuple[IntArray, IntArray]:
+            firsts = np.searchsorted(edges, starts)
+            counts = np.searchsorted(edges, stops) - firsts
+            return np.arange(counts.sum()) + np.repeat(firsts - starts_of(counts), counts), counts
+
+        later = np.flatnonzero(plan.starts > 0)
+        needed, counts = items_between(key_begins[later], ends[later])
+        # Two pieces of a document on one rank share the keys that precede both.
+        targets, items = np.divmod(
+            np.unique(np.repeat(plan.ranks[later], counts) * len(lengths) + needed), len(lengths)
+        )
+        held, wanted = items_between(begins[own], ends[own])[0], items[targets == self._group.rank()]
+        transfers = Transfers(items, holders[items], targets, held, wanted, self._group)
+        own = own[plan.starts[own] > 0]
+        key_starts = starts_of(lengths[wanted])[positions_of(np.searchsorted(edges, key_begins[own]), wanted)]
+        exchange = ExchangePlan.from_transfers(len(lengths), transfers)
+        return KeyExchange(exchange, lengths, key_starts, ends[own] - key_begins[own])
+
+    def report(self) -> TokenReport:
+        """The bytes are those of the exchanges so far."""
+        rows, row_lengths = np.array([(batch.rows, batch.row_length) for batch in self._batches]).T
+        tokens, loads = int(self._lengths.sum()), self._plan.loads_after
+        padding = rows * row_lengths - [batch.lengths.sum() for batch in self._batches]
+        is_packed = rows < [len(batch.lengths) for batch in self._batches]
+        before = np.where(
+            is_packed, self._plan.loads_before + padding * self._cost.linear, rows * self._cost.of_lengths(row_lengths)
+        )
+        return TokenReport(
+            calls=1,
+            items=tokens,
+            items_moved=self.tokens_moved,
+            bytes_moved=self._exchange.bytes_moved
+            + sum(keys.plan.bytes_moved for keys in self._key_exchanges.values()),
+            mean_load=float(loads.mean()),
+            busiest_before=float(before.max()),
+            busiest_after=float(loads.max()),
+            padding_dropped=int(padding.sum()),
+            cuts=self.cuts,
+        )
