@@ -15,6 +15,9 @@ BoolArray = npt.NDArray[np.bool_]
 DOCUMENT_FIELDS = ("attention_mask", "position_ids", "cu_seq_lens_q", "cu_seqlens")
 """The fields whose values `find_documents` reads. Leave a 4-D mask on its device, where it is reduced first."""
 
+DUMMY_MARK = "is_dummy_sample"
+"""An attribute of a dummy sample's labels. Once padded, their values look like those of a sample without labels."""
+
 _FLASH_FIELDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
@@ -114,7 +117,7 @@ def find_documents(
 def _token_shape(batch: Mapping[str, Any]) -> tuple[int, int]:
     for name in ("inputs_embeds", "input_ids", "shift_labels", "labels"):
         if (value := batch.get(name)) is not None:
-            return (1, *value.shape) if value.ndim == 1 else (value.shape[0], value.shape[1])
+            return (1, len(value)) if value.ndim == 1 else (value.shape[0], value.shape[1])
     raise ValueError(f"a batch needs input_ids, inputs_embeds or labels, but it has {list(batch)}")
 
 

@@ -8,7 +8,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from pymmperf.context_parallel.documents import document_bounds, shift_labels
+from pymmperf.context_parallel.documents import DUMMY_MARK, document_bounds, shift_labels
 from pymmperf.ops.checks import IntArray, Integers, as_int, check_choice, check_tensor
 from pymmperf.ops.cross_entropy.arguments import check_label_dtype, is_dtensor
 
@@ -43,6 +43,7 @@ def make_targets(labels: Tensor, mode: str, cu_seqlens: Integers | None, ignore_
     check_label_dtype(labels)
     if is_dtensor(labels) or labels.dim() == 0:
         raise ValueError(f"labels must be a plain tensor of shape [..., tokens], got {labels!r}")
+    is_dummy = getattr(labels, DUMMY_MARK, False)
     ignore_index, given = as_int("ignore_index", ignore_index), labels.cpu().long()
     # Empty documents, which pad cu_seqlens to a fixed size, are not samples.
     bounds = np.unique(document_bounds(cu_seqlens, given.shape[-1], math.prod(given.shape[:-1])))
@@ -59,7 +60,7 @@ def make_targets(labels: Tensor, mode: str, cu_seqlens: Integers | None, ignore_
     counts = labels_by_sample(labels)
     sample_weights, count = np.ones(len(counts)), int(counts.sum())
     # A document of one token predicts nothing. Padding and dummy samples consist of those, so they do not count.
-    samples = int(((np.diff(bounds) > 1) | (counts > 0)).sum())
+    samples = int((((np.diff(bounds) > 1) & (not is_dummy)) | (counts > 0)).sum())
     total: int | float = count
     if mode == "micro_batch_mean":
         sample_weights, total = sample_weights / max(count, 1), min(samples, 1)

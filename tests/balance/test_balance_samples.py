@@ -59,12 +59,10 @@ def test_no_sample_is_lost_doubled_or_parted_from_its_media():
             own = [sum(numbers[rank], [])[index] for rank, index in origins]  # noqa: RUF017
             assert len(own) <= (options["micro_batch_size"] or size)
             if own:
-                assert_same({"task": "sft", **batch} if not loader else batch, collate(own, side))
+                assert_same(batch, collate(own, side))
             else:
                 assert (
-                    batch["labels"].tolist() == [[-1, -1]]
-                    and batch["attention_mask"].all()
-                    and "pixel_values" not in batch
+                    batch["labels"].tolist() == [[-1]] and batch["attention_mask"].all() and "pixel_values" not in batch
                 )
         everyone = from_all_ranks([origins for _, origins in seen])
         assert len({len(steps) for steps in everyone}) == 1
@@ -182,9 +180,10 @@ def test_an_error_of_the_loader_reaches_every_rank_and_loses_no_batch():
     for prefetch in (0, 2):
         batches = balance_samples(map(load, [[1, 2, 3], [5, 4, 6]][dist.get_rank()]), prefetch=prefetch, filler=False)
         seen = [next(batches)]
-        with pytest.raises(OSError, match="on rank 1 of the group: Corrupt: truncated image") as caught:
+        with pytest.raises(OSError) as caught:
             next(batches)
-        assert isinstance(caught.value.__cause__, Corrupt) == (dist.get_rank() == 1)
+        expected = [(OSError, "on rank 1 of the group: Corrupt: truncated image"), (Corrupt, "truncated image")]
+        assert (type(caught.value), str(caught.value)) == expected[dist.get_rank()]
         assert lengths_in([*seen, *batches]) == [[[1], [2], [3]], [[5], [6], []]][dist.get_rank()]
 
 
@@ -204,7 +203,8 @@ def test_two_images_in_one_sample_and_none_in_the_other(clue):
 
 def test_without_a_clue_every_sample_needs_one_image():
     batch = text([2, 1], pixel_values=torch.arange(2.0).view(2, 1, 1, 1))
-    assert [each["pixel_values"].item() for each in balance_samples([batch], micro_batch_size=1)] == [0, 1]
+    with pytest.warns(RuntimeWarning, match="assumes one image in each sample.* image token's id"):
+        assert [each["pixel_values"].item() for each in balance_samples([batch], micro_batch_size=1)] == [0, 1]
     with pytest.raises(ValueError, match=r"2 samples have 3 image items.* image token's id.* 'text_img_num'"):
         next(balance_samples([text([2, 1], pixel_values=torch.ones(3, 1))]))
 
@@ -294,7 +294,7 @@ def test_packed_batches_move_with_their_boundaries():
 
 
 @on_ranks(2)
-def test_a_rank_whose_loader_fails_to_start_gets_fillers_of_the_right_shape():
+def test_a_rank_whose_loader_fails_to_start_gets_dummy_samples_of_the_right_shape():
     class Unreadable:
         def __iter__(self):
             raise FileNotFoundError("shard 1")

@@ -45,7 +45,7 @@ def collate(numbers, side="right"):
         "input_ids": padded(ids, PAD),
         # Values above 1 number the documents of a packed sample.
         "attention_mask": padded([1 + (torch.arange(len(x)) > 2) for x in ids]),
-        "labels": padded([x.masked_fill(x >= IMAGE, -1) for x in ids], -1),
+        "labels": padded([x.masked_fill((x >= IMAGE) | (torch.arange(len(x)) == 0), -1) for x in ids], -1),
         "position_ids": padded([x[:, None] * torch.tensor([1, 2, 3]) for x in ids]).permute(2, 0, 1),
         "weights": padded([sample["weights"] for sample in samples]),
         "boxes": padded([sample["boxes"] for sample in samples], side="right"),

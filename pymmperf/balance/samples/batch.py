@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from pymmperf.balance.costs import CostModel, costs_of
-from pymmperf.balance.rows import Rows
-from pymmperf.balance.samples.media import Media, items_per_sample, read_item_sizes, used_slots
+from pymmperf.balance.modality import divide_field
+from pymmperf.balance.samples.media import Media, find_placeholders, items_per_sample, media_sizes, used_slots
 from pymmperf.balance.samples.options import (
     BATCH,
     IDS,
@@ -26,8 +26,8 @@ from pymmperf.balance.samples.options import (
     Options,
 )
 from pymmperf.balance.samples.padding import find_padding
-from pymmperf.distributed.delivery import row_bytes
-from pymmperf.distributed.tensor_meta import TensorMeta
+from pymmperf.context_parallel.documents import BoolArray, find_documents
+from pymmperf.distributed.tensor_meta import TensorMeta, row_bytes
 from pymmperf.ops.checks import IntArray, check_tensor
 
 _BYTES_PER_TOKEN = 24  # An id, a mask and a label in int64.
@@ -43,19 +43,26 @@ class Reading(NamedTuple):
     kind: str
     container: str
     """"tensor", "array", "list", "tuple" or "objects", which is an array that no tensor can hold."""
-    form: TensorMeta | None = None
+    meta: TensorMeta | None = None
 
     def __str__(self) -> str:
-        return f"per {self.kind}, {self.form or f'a {self.container}'}"
+        return f"per {self.kind}, {self.meta or f'a {self.container}'}"
 
 
-class BatchForm(NamedTuple):
+class BatchMeta(NamedTuple):
+    """What the other ranks learn of a batch, beside its samples' sizes."""
+
     fields: tuple[tuple[Path, tuple[Reading, ...]], ...]
     """Each field's possible readings, the likeliest first."""
     padded_sides: tuple[str, ...]
     padding: tuple[tuple[str, int], ...]
     items_like_samples: int
     """1 if some media have as many items as there are samples, and 2 if those are not one in each."""
+    has_labels_on_padding: bool
+    is_packed: bool
+    """Whether only `position_ids` keeps a row's documents apart, which a mask with zeros would undo."""
+    constants: tuple[tuple[Path, Any], ...]
+    """The numbers and strings that the user has not declared to be per-batch."""
 
 
 def name_of(path: Path) -> str:
@@ -78,11 +85,15 @@ def _as_tensor_or_list(value: Any) -> tuple[Any, str]:
     return value, "tensor" if isinstance(value, Tensor) and value.dim() > 0 else ""
 
 
+def _is_empty(value: Any) -> bool:
+    return value.numel() == 0 if isinstance(value, Tensor) else len(value) == 0
+
+
 class Batch:
     def __init__(self, given: Any, options: Options) -> None:
         if not isinstance(given, Mapping):
             raise TypeError(f"a batch must be a dict, got a {type(given).__name__}")
-        self._options, self._items_like_samples = options, 0
+        self.given, self._options, self._items_like_samples = given, options, 0
         self.container: Any = type(given) if isinstance(given, UserDict) else dict
         """transformers' BatchFeature is worth keeping for its `to`."""
         self._values: dict[Path, Any] = {}
@@ -106,30 +117,61 @@ class Batch:
         if not isinstance(ids, Tensor) or ids.dim() < 2:
             found = list(ids.shape) if isinstance(ids, Tensor) else type(given.get(IDS)).__name__
             raise ValueError(f"a batch needs {IDS}, a tensor [samples, tokens], got {found}; it has {list(given)}")
-        self._starts, self._stops, sides, padding = find_padding(ids, named)
+        placeholders = {
+            name: find_placeholders(media, options.token_ids.get(name), named, ids)
+            for name, media in options.media.items()
+            if not _is_empty(named.get(next(iter(media.fields)), ())) and len(ids)
+        }
+        # Where each sample is merely assumed to have one item, none of them is a masked dummy.
+        marks = [
+            x for n, x in placeholders.items() if x is not None or len(ids) == 1 or options.media[n].counts in named
+        ]
+        padding = find_padding(ids, named, marks, options.fill.get(IDS, 0))
+        self._starts, self._stops, self.has_masked_media = padding.starts, padding.stops, padding.has_masked_media
         self.lengths = self._stops - self._starts
         self.costs = costs_of(options.costs.get(TEXT, CostModel()), self.lengths)
         self.sizes = self.lengths * _BYTES_PER_TOKEN
         """Roughly each sample's bytes."""
-        self._media_cuts: dict[Path, tuple[int, IntArray]] = {}
+        self._media_bounds: dict[Path, tuple[int, IntArray]] = {}
         readings: dict[Path, tuple[Reading, ...]] = {}
         for name, media in options.media.items():
-            readings |= self._read_media(name, media, ids, named)
+            readings |= self._read_media(name, media, placeholders.get(name), named)
         readings = {path: readings[path] if path in readings else self._readings(path) for path in self._values}
         fields = tuple((path, found) for path, found in readings.items() if found)
-        self.form = BatchForm(fields, sides, padding, self._items_like_samples)
+        self.meta = BatchMeta(
+            fields=fields,
+            padded_sides=padding.sides,
+            padding=padding.values,
+            items_like_samples=self._items_like_samples,
+            has_labels_on_padding=padding.has_labels,
+            is_packed=self._is_packed(named),
+            constants=tuple(self._plain_constants()),
+        )
+
+    def _is_packed(self, named: dict[str, Any]) -> bool:
+        if not isinstance(named.get("position_ids"), Tensor) or any(self._options.kind_of(n) == PACK for n in named):
+            return False
+        bounds, _ = find_documents({IDS: named[IDS], "position_ids": named["position_ids"]})
+        return len(bounds) > len(self) + 1 and (MASK not in named or bool(named[MASK].all()))
+
+    def _plain_constants(self) -> Iterator[tuple[Path, Any]]:
+        for path, value in self.constants.items():
+            if name_of(path) not in self._options.fields:
+                plain = value.item() if isinstance(value, (Tensor, np.ndarray, np.generic)) else value
+                if isinstance(plain, (int, float, str)):
+                    yield path, plain
 
     def __len__(self) -> int:
         return len(self._starts)
 
     def _read_media(
-        self, name: str, media: Media, ids: Tensor, named: dict[str, Any]
+        self, name: str, media: Media, placeholders: BoolArray | None, named: dict[str, Any]
     ) -> dict[Path, tuple[Reading, ...]]:
         fields, data_name = self._options.media_fields(media), next(iter(media.fields))
         paths = {name_of(path): path for path in self._values if name_of(path) in fields}
         if data_name not in fields or not paths:
             return {}
-        if all(0 in getattr(named[field], "shape", [len(named[field])]) for field in paths):
+        if all(_is_empty(named[field]) for field in paths):
             return dict.fromkeys(paths.values(), ())
         if data_name not in paths:
             raise ValueError(f"the batch has {next(iter(paths))}, but no {data_name}")
@@ -138,33 +180,19 @@ class Batch:
             counts, used = used_slots(len(self), {field: named[field] for field in (data_name, *paths)})
             named, kind = named | used, SLOTS
             self._values.update({path: used[field] for field, path in paths.items()})
-        sizes = read_item_sizes(name, media, named)
-
-        readings: dict[Path, tuple[Reading, ...]] = {}
-        item_ends = {path: np.append(0, np.cumsum(fields[field].counts(field, sizes))) for field, path in paths.items()}
-        for field, path in paths.items():
-            form = self._check_media_field(field, fields[field], named[field], int(item_ends[path][-1]))
-            readings[path] = (Reading(kind, self._containers[path], form),)
+        sizes = media_sizes(name, media, named)
+        divided = {path: divide_field(field, named[field], fields[field], sizes) for field, path in paths.items()}
         if counts is None:
-            counts = items_per_sample(name, media, self._options.token_ids.get(name), named, ids, sizes)
+            counts = items_per_sample(name, media, placeholders, named, len(self), sizes)
             if len(sizes) == len(self):
                 self._items_like_samples = max(self._items_like_samples, 1 + bool((counts != 1).any()))
         costs = costs_of(self._options.costs.get(name, CostModel()), sizes)
         self.costs += np.bincount(np.repeat(np.arange(len(self)), counts), costs, len(self))
-        for field, path in paths.items():
-            value, ends = named[field], item_ends[path][np.append(0, np.cumsum(counts))]
-            dim = fields[field].dims(value.dim())[0] if isinstance(value, Tensor) else 0
-            self._media_cuts[path] = dim, ends
-            self.sizes += np.diff(ends) * (row_bytes(value, dim) if isinstance(value, Tensor) else 0)
-        return readings
-
-    @staticmethod
-    def _check_media_field(field: str, rows: Rows, value: Any, expected: int) -> TensorMeta | None:
-        if isinstance(value, Tensor):
-            return rows.form(field, value, expected)
-        if len(value) != expected:
-            raise ValueError(f"{field} has {len(value)} entries, but its items have {expected}")
-        return None
+        for path, (rows, dim, meta) in divided.items():
+            ends = np.append(0, np.cumsum(rows))[np.append(0, np.cumsum(counts))]
+            self._media_bounds[path] = dim, ends
+            self.sizes += np.diff(ends) * (0 if meta is None else row_bytes(self._values[path], dim))
+        return {path: (Reading(kind, self._containers[path], each.meta),) for path, each in divided.items()}
 
     def _readings(self, path: Path) -> tuple[Reading, ...]:
         value, container, name = self._values[path], self._containers[path], name_of(path)
@@ -204,18 +232,18 @@ class Batch:
         return found if len(self) else ()
 
     def sample_shapes(self) -> dict[Path, tuple[int, ...]]:
-        """Of the tensors that may be per-sample."""
-        fields = (path for path, readings in self.form.fields if readings[-1].kind == SAMPLE and readings[-1].form)
+        """Return one sample's shape in each tensor that may be per-sample."""
+        fields = (path for path, readings in self.meta.fields if readings[-1].kind == SAMPLE and readings[-1].meta)
         return {path: tuple(self._values[path].shape[1:]) for path in fields}
 
     def sample(self, index: int, kinds: Mapping[Path, str]) -> Sample:
         start, stop, sample = int(self._starts[index]), int(self._stops[index]), {}
-        for path, _ in self.form.fields:
+        for path, _ in self.meta.fields:
             value, kind = self._values[path], kinds[path]
             if kind == PACK:
                 sample[path] = value
             elif kind in (MEDIA, SLOTS):
-                dim, ends = self._media_cuts[path]
+                dim, ends = self._media_bounds[path]
                 first, last = ends[index : index + 2].tolist()
                 if last > first:
                     sample[path] = (

@@ -1,5 +1,6 @@
 """`Media`: the fields of a batch that hold images, videos or audio, and which sample each item belongs to."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,13 +8,26 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pymmperf.balance.rows import Rows, lengths_of, read_sizes
+from pymmperf.balance.modality import check_fields, read_item_sizes
+from pymmperf.balance.rows import Rows, lengths_of
+from pymmperf.context_parallel.documents import BoolArray
 from pymmperf.ops.checks import IntArray, as_int_array, check_tensor, checked_total
 
 
 @dataclass(frozen=True, kw_only=True)
 class Media:
-    """Items of one kind, joined in the order of their samples."""
+    """Describes the fields of a batch that hold items of one kind, joined in the order of their samples.
+
+    Raises:
+        TypeError: if `fields` does not map names to `Rows`.
+
+    Example:
+        >>> clouds = pymmperf.Media(fields={"xyz": pymmperf.Rows()}, sizes="points", counts="clouds")
+        >>> batch = {"input_ids": torch.ones(2, 4), "xyz": torch.ones(7, 3), "points": [2, 4, 1], "clouds": [2, 1]}
+        >>> micro_batches = pymmperf.balance_samples([batch], media={"cloud": clouds}, micro_batch_size=1)
+        >>> [len(each["xyz"]) for each in micro_batches]
+        [6, 1]
+    """
 
     fields: Mapping[str, Rows]
     """The first holds the data; the others are optional, and may be lists."""
@@ -27,11 +41,7 @@ class Media:
     """Whether the fields are [samples, slots, ...], where a slot is unused if its data is all zeros."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.fields, Mapping) or not self.fields:
-            raise TypeError(f"fields must map at least one field to its Rows, got {self.fields!r}")
-        for name, rows in self.fields.items():
-            if not isinstance(rows, Rows):
-                raise TypeError(f"fields[{name!r}] must be Rows, got {rows!r}")
+        check_fields("fields", self.fields)
 
     @property
     def all_fields(self) -> dict[str, Rows]:
@@ -63,27 +73,35 @@ STANDARD_MEDIA = {
 }
 
 
+def find_placeholders(media: Media, token_id: int | None, batch: Mapping[str, Any], ids: Tensor) -> BoolArray | None:
+    """Return [samples, tokens], which marks the items' tokens, or None if nothing shows them."""
+    types = batch.get("mm_token_type_ids")
+    if token_id is not None:
+        return (ids == token_id).reshape(*ids.shape[:2], -1).any(-1).numpy(force=True)
+    if media.token_type is not None and isinstance(types, Tensor) and types.shape == ids.shape[:2]:
+        return (types == media.token_type).numpy(force=True)
+    return None
+
+
 def items_per_sample(
-    name: str, media: Media, token_id: int | None, batch: Mapping[str, Any], ids: Tensor, sizes: IntArray
+    name: str, media: Media, placeholders: BoolArray | None, batch: Mapping[str, Any], samples: int, sizes: IntArray
 ) -> IntArray:
-    samples, items = len(ids), len(sizes)
+    """Match items to samples by a field of counts, else by the placeholders, else one to each."""
+    items = len(sizes)
     if media.counts is not None and batch.get(media.counts) is not None:
         given = batch[media.counts]
         counts = as_int_array(media.counts, given.reshape(-1) if isinstance(given, Tensor) else given)
         if len(counts) != samples or checked_total(media.counts, counts) != items:
             raise ValueError(f"{media.counts} is {counts.tolist()}, but {samples} samples have {items} {name} items")
         return counts
-    if token_id is not None:
-        return _count_by_tokens(name, (ids == token_id).numpy(force=True), lengths_of(sizes))
-    types = batch.get("mm_token_type_ids")
-    if media.token_type is not None and isinstance(types, Tensor) and types.shape == ids.shape:
-        return _count_by_tokens(name, (types == media.token_type).numpy(force=True), lengths_of(sizes))
-    if samples not in (1, items):
-        field = f", or add the field {media.counts!r}" if media.counts else ""
-        raise ValueError(
-            f"{samples} samples have {items} {name} items, and nothing says which are whose; "
-            f"give the {name} token's id{field}"
-        )
+    if placeholders is not None:
+        return _count_by_tokens(name, placeholders, lengths_of(sizes))
+    if samples != 1:
+        remedy = f"give the {name} token's id" + (f", or add the field {media.counts!r}" if media.counts else "")
+        if samples != items:
+            raise ValueError(f"{samples} samples have {items} {name} items, and nothing says which are whose; {remedy}")
+        message = f"balance_samples assumes one {name} in each sample, since nothing says which are whose; {remedy}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
     return np.full(samples, items // samples)
 
 
@@ -107,15 +125,11 @@ def _count_by_tokens(name: str, is_token: np.ndarray, lengths: IntArray) -> IntA
     )
 
 
-def read_item_sizes(name: str, media: Media, batch: Mapping[str, Any]) -> IntArray:
+def media_sizes(name: str, media: Media, batch: Mapping[str, Any]) -> IntArray:
     data_name, rows = next(iter(media.fields.items()))
-    data = batch[data_name]
-    if isinstance(data, Tensor):
-        rows.form(data_name, data, None)
     given = media.sizes(batch) if callable(media.sizes) else batch.get(media.sizes or "")
-    if given is None:
-        return rows.unit_sizes(data_name, data.shape[rows.dim] if isinstance(data, Tensor) else len(data))
-    return read_sizes(media.sizes if isinstance(media.sizes, str) else f"the {name} sizes", given)
+    sizes_name = media.sizes if isinstance(media.sizes, str) else f"the {name} sizes"
+    return read_item_sizes(data_name, batch[data_name], rows, sizes_name, given)
 
 
 def used_slots(samples: int, fields: dict[str, Any]) -> tuple[IntArray, dict[str, Tensor]]:

@@ -1,16 +1,19 @@
 """The checked options of `balance_samples`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
-from pymmperf.balance.costs import Cost
+from pymmperf.balance.costs import Cost, CostModel
 from pymmperf.balance.rows import Rows
 from pymmperf.balance.samples.media import Media
+from pymmperf.distributed.metadata import Metadata
 from pymmperf.ops.checks import as_int, check_choice
 
 IDS, MASK, LABELS = "input_ids", "attention_mask", "labels"
 TEXT = "text"
+CALL = "what balance_samples is doing"  # Its metadata calls differ in kind, and must not be mistaken for each other.
 
 TOKEN = "token"  # [samples, tokens, ...]
 POSITION = "position"  # [k, samples, tokens], as M-RoPE has them
@@ -56,14 +59,37 @@ class Options:
             check_choice(f"fields[{name!r}]", kind, (TOKEN, POSITION, SAMPLE, PACK, BATCH))
 
     def kind_of(self, name: str) -> str | None:
-        """If the field's name decides it."""
+        """Return the field's kind, if its name decides it."""
         is_packing = name.rpartition(".")[2].startswith(("cu_seq", "max_seqlen", "max_length_"))
         return self.fields.get(name, PACK if is_packing else None)
 
     def media_fields(self, media: Media) -> dict[str, Rows]:
-        """Less those that the user has given another kind."""
+        """Return the fields of `media`, less those that the user has given another kind."""
         return {name: rows for name, rows in media.all_fields.items() if name not in self.fields}
 
-    def shared(self) -> str:
-        """What every rank has to agree on, or their plans would differ."""
-        return f"micro_batch_size={self.micro_batch_size}, tolerance={self.tolerance}, fill={dict(self.fill)}"
+    def describe(self) -> dict[str, str]:
+        """Return every option as text that is equal on ranks that mean the same."""
+        return {name: _describe(value) for name, value in vars(self).items()}
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(sorted(f"{key!r}: {_describe(each)}" for key, each in value.items())) + "}"
+    if isinstance(value, (CostModel, Media, Rows)):
+        return f"{type(value).__name__}({_describe(vars(value))})"
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Real) and not isinstance(value, bool):
+        return repr(value).removesuffix(".0")
+    if value is None or isinstance(value, (bool, str, list, tuple)):
+        return repr(value)
+    return "a function" if callable(value) else f"a {type(value).__name__}"  # A repr may hold an address.
+
+
+def assert_same_options(metadata: Metadata, options_of: Callable[[Any], dict[str, str]]) -> None:
+    """Raise on all ranks, naming every option that differs."""
+    first, *others = map(options_of, metadata.infos)
+    if names := [name for name in first if any(other[name] != first[name] for other in others)]:
+        metadata.assert_same(
+            "balance_samples' choice of options", lambda info: ", ".join(f"{n}={options_of(info)[n]}" for n in names)
+        )

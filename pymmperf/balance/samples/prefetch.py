@@ -24,11 +24,16 @@ class Prefetcher(Generic[T]):
         self._thread = threading.Thread(target=_read_ahead, args=arguments, name="pymmperf-prefetch", daemon=True)
         self._thread.start()
 
-    def close(self) -> None:
-        """Wait for the thread: a DataLoader with persistent workers has one iterator for all its epochs."""
+    def close(self) -> list[T | BaseException]:
+        """Return the results and errors that were not taken yet.
+
+        It waits for the thread, since a DataLoader with persistent workers has one iterator for all its epochs.
+        """
         self._is_over = True
         self._stop()
         self._thread.join()
+        left = [self._results.get() for _ in range(self._results.qsize())]
+        return [each for pair in left for each in pair if each is not None]
 
     def __call__(self) -> T | None:
         if self._is_over:

@@ -25,8 +25,8 @@ class Schedule(NamedTuple):
         loads = np.bincount(self.micro_steps * world_size + self.ranks, costs, slots)
         return loads.astype(np.float64).reshape(-1, world_size)
 
-    def most_tokens(self, lengths: IntArray) -> int:
-        """Of any micro-batch, with its padding."""
+    def max_tokens(self, lengths: IntArray) -> int:
+        """Return the tokens of the largest micro-batch, with its padding."""
         _, slots = np.unique(self.micro_steps * MAX_RANKS + self.ranks, return_inverse=True)
         longest = np.zeros(slots.max() + 1, dtype=np.int64)
         np.maximum.at(longest, slots, lengths)

@@ -1,20 +1,22 @@
 """What each field is, decided from every rank's batches together, and joining samples into a micro-batch."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pymmperf.balance.samples.batch import BatchForm, Path, Reading, Sample, name_of
+from pymmperf.balance.samples.batch import BatchMeta, Path, Reading, Sample, name_of
 from pymmperf.balance.samples.options import IDS, LABELS, MASK, MEDIA, PACK, POSITION, SAMPLE, SLOTS, TOKEN, Options
+from pymmperf.context_parallel.documents import DUMMY_MARK
 from pymmperf.distributed.groups import current_device
 from pymmperf.distributed.tensor_meta import FREE, TensorMeta, resized
+from pymmperf.ops.checks import IntArray
 from pymmperf.ops.segments import as_fill, pad_segments
 
-_FILLER_TOKENS = 2  # Shifting the labels leaves one.
+_SAVED = ("ruled_out", "sides", "padding", "known_per_sample", "has_labels_on_padding", "is_packed")
 
 
 class Schema:
@@ -27,6 +29,9 @@ class Schema:
         self._sides: set[str] = set()
         self._padding: dict[str, int] = {}
         self._known_per_sample: set[Path] = set()
+        self._has_labels_on_padding = self._is_packed = False
+        self.constants: dict[Path, Any] = {}
+        """For a rank that has had no batch of its own."""
         self.sample_shapes: dict[Path, tuple[int, ...]] = {}
         """For a micro-batch in which no sample has the field."""
         self._media_rows = {
@@ -39,34 +44,58 @@ class Schema:
     def kinds(self) -> dict[Path, str]:
         return {path: reading.kind for path, reading in self._readings.items()}
 
-    def update(self, forms: Sequence[tuple[int, BatchForm]]) -> None:
-        """From the distinct forms of a step's batches that have samples, each with a rank that holds one."""
-        by_rank = [(rank, dict(form.fields)) for rank, form in forms]
+    @property
+    def dtypes(self) -> dict[Path, torch.dtype]:
+        return {path: reading.meta.dtype for path, reading in self._readings.items() if reading.meta is not None}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"sample_shapes": self.sample_shapes, **{name: getattr(self, f"_{name}") for name in _SAVED}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        vars(self).update({f"_{name}": state[name] for name in _SAVED}, sample_shapes=state["sample_shapes"])
+
+    def update(self, metas: Sequence[tuple[int, BatchMeta]]) -> None:
+        """Learn from the distinct metadata of a step's batches that have samples, each with a rank that holds one."""
+        by_rank = [(rank, dict(meta.fields)) for rank, meta in metas]
         paths = dict.fromkeys(path for _, fields in by_rank for path in fields)
         self._readings = {path: self._decide(path, by_rank) for path in paths}
-        for _, form in forms:
-            self._sides.update(form.padded_sides)
-            self._padding = dict(form.padding) | self._padding
-        self._warn_of_per_item_fields([form for _, form in forms])
+        for _, meta in metas:
+            self._sides.update(meta.padded_sides)
+            self._padding = dict(meta.padding) | self._padding
+            self._has_labels_on_padding |= meta.has_labels_on_padding
+            self._is_packed |= meta.is_packed
+        self.constants = dict(metas[0][1].constants)
+        self._warn_of_constants([dict(meta.constants) for _, meta in metas])
+        self._warn_of_per_item_fields([meta for _, meta in metas])
+        if self._is_packed and self._options.side == "left":
+            _warn("rows that are packed by position_ids are padded on the right, since a mask would join the documents")
         for path, reading in self._readings.items():
-            if reading.form is not None:
+            if reading.meta is not None:
                 try:  # Now, while every rank would raise.
-                    as_fill(self._fill(path), reading.form.dtype)
+                    as_fill(self._fill(path), reading.meta.dtype)
                 except (TypeError, ValueError) as error:
                     raise type(error)(f"{name_of(path)} cannot be padded: {error}") from None
 
-    def _warn_of_per_item_fields(self, forms: list[BatchForm]) -> None:
+    @staticmethod
+    def _warn_of_constants(by_batch: list[dict[Path, Any]]) -> None:
+        for path in dict.fromkeys(path for constants in by_batch for path in constants):
+            if len({repr(constants.get(path)) for constants in by_batch}) > 1:
+                _warn(
+                    f"{name_of(path)} differs between batches, but does not travel with their samples; "
+                    "give it an entry for each sample, or declare it in fields as 'batch'"
+                )
+
+    def _warn_of_per_item_fields(self, metas: list[BatchMeta]) -> None:
         """A field with an entry for each image looks per-sample for as long as there are as many images as samples."""
-        self._known_per_sample.update(path for form in forms if not form.items_like_samples for path, _ in form.fields)
-        for path in (path for form in forms if form.items_like_samples > 1 for path, _ in form.fields):
+        self._known_per_sample.update(path for meta in metas if not meta.items_like_samples for path, _ in meta.fields)
+        for path in (path for meta in metas if meta.items_like_samples > 1 for path, _ in meta.fields):
             name, kind = name_of(path), self._readings[path].kind
             if (
                 kind == SAMPLE
                 and path not in self._known_per_sample
                 and name not in {*self._options.fields, *self._optional}
             ):
-                message = f"{name} is taken as per-sample, but could be per-item; name it in fields or in media"
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
+                _warn(f"{name} is taken as per-sample, but could be per-item; name it in fields or in media")
 
     def _decide(self, path: Path, by_rank: list[tuple[int, dict[Path, tuple[Reading, ...]]]]) -> Reading:
         name = name_of(path)
@@ -97,16 +126,19 @@ class Schema:
         return chosen
 
     def _fill(self, path: Path) -> Any:
-        name = name_of(path)
+        if (name := name_of(path)) == MASK:
+            return 0
         default = self._media_rows[name].fill if name in self._media_rows else 0
         if name.endswith(LABELS):
             default = self._options.fill.get(LABELS, self._padding.get(LABELS, -100))
         return self._options.fill.get(name, self._padding.get(name, default))
 
-    def collate(self, samples: list[Sample], constants: dict[Path, Any], least_length: int = 0) -> dict[Any, Any]:
-        if not samples and self._options.filler:
-            samples = [self._filler()]
-        flat = dict(constants)
+    def collate(self, samples: list[Sample], constants: dict[Path, Any], min_length: int = 0) -> dict[Any, Any]:
+        if is_dummy := not samples and self._options.filler:
+            samples = [self._dummy_sample()]
+        flat, lengths, multiple = dict(constants), [len(x[IDS,]) for x in samples], self._options.pad_to_multiple
+        length = -(-max([min_length, *lengths]) // multiple) * multiple
+        side = "right" if self._is_packed else self._options.side or ("left" if self._sides == {"left"} else "right")
         for path, reading in self._readings.items():
             values = [sample.get(path) for sample in samples]
             if reading.kind in (PACK, MEDIA, SLOTS):
@@ -115,21 +147,39 @@ class Schema:
                     if reading.kind == SLOTS:
                         joined = pad_segments(joined, [0 if value is None else len(value) for value in values])
                     flat[path] = self._wrapped(joined, reading)
-            elif reading.form is None:
+            elif reading.meta is None:
                 missing = self._options.fill.get(name_of(path))
                 flat[path] = self._wrapped([sample.get(path, missing) for sample in samples], reading)
             elif reading.kind == SAMPLE:
-                flat[path] = self._wrapped(self._stack(path, reading.form, values), reading)
+                flat[path] = self._wrapped(self._stack(path, reading.meta, values), reading)
             else:
-                lengths = [len(sample[IDS,]) for sample in samples]
-                flat[path] = self._wrapped(self._pad_tokens(path, reading.form, values, lengths, least_length), reading)
+                padded = self._pad_tokens(path, reading.meta, values, lengths, length, side)
+                if path == (LABELS,) and side == "left" and not self._has_labels_on_padding:
+                    _move_first_labels(padded, length - np.array(lengths, dtype=np.int64), self._fill(path))
+                if is_dummy and name_of(path).endswith(LABELS):
+                    setattr(padded, DUMMY_MARK, True)
+                flat[path] = self._wrapped(padded, reading)
+
+        is_padded, has_mask = min(lengths, default=length) < length, (MASK,) in self._readings
+        if is_padded and side == "left" and not has_mask:  # On the right, causal attention hides the padding.
+            ids = self._readings[IDS,]
+            assert ids.meta is not None
+            mask = TensorMeta(torch.int64, (FREE, FREE), ids.meta.device_type)
+            flat[MASK,] = self._wrapped(
+                self._pad_tokens((MASK,), mask, [None] * len(lengths), lengths, length, side), ids
+            )
+        if self._is_packed and not is_dummy and (len(samples) > 1 or (is_padded and has_mask)):
+            _warn(
+                "transformers' flash attention separates documents by position_ids only in a single row with no "
+                "masked padding; with it, use micro_batch_size=1 and no attention_mask"
+            )
         return nested(flat)
 
-    def _filler(self) -> Sample:
-        """A short text with no labels, since models refuse a batch of no samples."""
-        fills = {(IDS,): self._fill((IDS,)), (MASK,): 1}
-        forms = {path: self._readings[path].form for path in fills if path in self._readings}
-        return {path: _full(form, 0, _FILLER_TOKENS, fills[path]) for path, form in forms.items() if form is not None}
+    def _dummy_sample(self) -> Sample:
+        """Models refuse a batch of no samples. One token predicts nothing, so no loss counts it as a sample."""
+        meta = self._readings[IDS,].meta
+        assert meta is not None
+        return {(IDS,): _full(meta, 0, 1, self._fill((IDS,)))}
 
     @staticmethod
     def _wrapped(value: Any, reading: Reading) -> Any:
@@ -140,42 +190,57 @@ class Schema:
         return tuple(value) if reading.container == "tuple" else value
 
     def _join(self, path: Path, reading: Reading, parts: list[Any]) -> Any:
-        form = reading.form
+        meta = reading.meta
         if reading.kind == PACK:
-            return parts[0] if form is None else parts[0].to(current_device(form.device_type))
-        if form is None:
+            return parts[0] if meta is None else parts[0].to(current_device(meta.device_type))
+        if meta is None:
             return [item for part in parts for item in part]
-        dim, pad_dim = self._media_rows[name_of(path)].dims(len(form.shape))
+        dim, pad_dim = self._media_rows[name_of(path)].dims(len(meta.shape))
         if pad_dim is not None:
             width = max(part.shape[pad_dim] for part in parts)
             parts = [resized(part, pad_dim, width, self._fill(path)) for part in parts]
-        return torch.cat([part.to(current_device(form.device_type)) for part in parts], dim)
+        return torch.cat([part.to(current_device(meta.device_type)) for part in parts], dim)
 
-    def _stack(self, path: Path, form: TensorMeta, values: list[Any]) -> Tensor:
+    def _stack(self, path: Path, meta: TensorMeta, values: list[Any]) -> Tensor:
         """Padded on the right in every dim."""
         shapes = [value.shape for value in values if value is not None] or [self.sample_shapes[path]]
         shape = map(max, zip(*shapes, strict=True))
-        stacked = form.empty().new_full((len(values), *shape), self._fill(path))
+        stacked = meta.empty().new_full((len(values), *shape), self._fill(path))
         for index, value in enumerate(values):
             if value is not None:
                 stacked[index][tuple(slice(size) for size in value.shape)] = value
         return stacked
 
-    def _pad_tokens(self, path: Path, form: TensorMeta, values: list[Any], lengths: list[int], least: int) -> Tensor:
-        dim, fill, multiple = form.shape.index(FREE), self._fill(path), self._options.pad_to_multiple
-        none = _full(form, dim, 0, fill)
+    def _pad_tokens(
+        self, path: Path, meta: TensorMeta, values: list[Any], lengths: list[int], length: int, side: str
+    ) -> Tensor:
+        dim, fill = meta.shape.index(FREE), self._fill(path)
+        none = _full(meta, dim, 0, fill)
         parts = [
-            _full(form, dim, length, fill) if value is None else value.to(none.device)
-            for value, length in zip(values, lengths, strict=True)
+            _full(meta, dim, tokens, 1 if path == (MASK,) else fill) if value is None else value.to(none.device)
+            for value, tokens in zip(values, lengths, strict=True)
         ]
-        side = self._options.side or ("left" if self._sides == {"left"} else "right")
-        length = -(-max([least, *lengths]) // multiple) * multiple
         return pad_segments(torch.cat([none, *parts], dim), lengths, dim=dim, length=length, side=side, fill=fill)
 
 
-def _full(form: TensorMeta, dim: int, tokens: int, fill: Any) -> Tensor:
-    """One sample's part of a per-token field whose samples are at `dim`."""
-    return form.empty().new_full((*form.shape[:dim], tokens, *form.shape[dim + 2 :]), fill)
+def _move_first_labels(labels: Tensor, starts: IntArray, fill: Any) -> None:
+    """Move each sample's first label to column 0, where shifting drops it, as it does without padding.
+
+    In its place it would be predicted from the padding. Removing it would change the weights of "sqrt_weighted".
+    """
+    rows = np.flatnonzero(starts)
+    firsts = labels[rows, starts[rows]]
+    labels[rows, starts[rows]] = firsts.where(firsts < 0, fill)
+    labels[rows, 0] = firsts.where(firsts >= 0, fill)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def _full(meta: TensorMeta, dim: int, tokens: int, fill: Any) -> Tensor:
+    """Return one sample's part of a per-token field whose samples are at `dim`."""
+    return meta.empty().new_full((*meta.shape[:dim], tokens, *meta.shape[dim + 2 :]), fill)
 
 
 def nested(flat: dict[Path, Any]) -> dict[Any, Any]:

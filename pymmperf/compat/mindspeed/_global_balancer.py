@@ -23,7 +23,6 @@ from pymmperf.compat import _host
 from pymmperf.compat.mindspeed._balancer import PLACES, VIDEO_KEYS, ImageDataBalance
 from pymmperf.compat.mindspeed._micro_batches import PrefetchMicroBatchIterator
 from pymmperf.compat.mindspeed._sorting import run_algorithm
-from pymmperf.distributed.sizes import SizeExchange
 from pymmperf.layouts.config import is_size_name, read_layouts
 from pymmperf.layouts.config_files import load_config
 from pymmperf.ops.checks import as_int
@@ -90,7 +89,7 @@ class GBSImageDataBalance(ImageDataBalance):
         size = as_int("micro_batch_size", micro_batch_size or _host.argument("micro_batch_size"), minimum=1)
         options = {"image_encoder_dp": self.image_encoder_dp, "max_batch_capacity": max_batch_capacity or size}
         group = _host.group("dp")
-        pool = Pool(partial(self._read_batch, size), self._options(size), SizeExchange(group))
+        pool = Pool(partial(self._read_batch, size), self._options(size), group)
         if (step := pool.next_step()) is None:
             raise StopIteration
         owners, held = step.loaded.ranks, np.bincount(step.loaded.ranks, minlength=group.size())
@@ -127,7 +126,7 @@ class GBSImageDataBalance(ImageDataBalance):
         by_source = zip(*balanced_data_batch.values(), strict=True)
         batches = [Batch(dict(zip(balanced_data_batch, parts, strict=True)), options) for parts in by_source]
         schema = Schema(options)
-        schema.update([(source, batch.form) for source, batch in enumerate(batches) if len(batch)])
+        schema.update([(source, batch.meta) for source, batch in enumerate(batches) if len(batch)])
         samples = [batch.sample(index, schema.kinds) for batch in batches for index in range(len(batch))]
         if len(samples) != micro_batch_size * num_microbatches:
             raise ValueError(
