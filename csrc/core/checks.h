@@ -10,6 +10,7 @@ namespace pymmperf {
 
 // tests/ops/test_limits.py keeps these equal to the limits in pymmperf/ops/checks.py.
 constexpr int64_t kMaxRanks = 1 << 20, kMaxItems = 1 << 26;
+constexpr int64_t kMaxTokens = int64_t{1} << 32;
 
 // A borrowed, contiguous array of integers.
 struct Ints {

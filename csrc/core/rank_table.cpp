@@ -1,6 +1,7 @@
 #include "rank_table.h"
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 
 namespace pymmperf {
@@ -19,11 +20,6 @@ IntVector loads_of(Ints costs, const IntVector& places, int64_t ranks) {
   return loads;
 }
 
-int64_t peak_of(Ints costs, const IntVector& places, int64_t ranks) {
-  const IntVector loads = loads_of(costs, places, ranks);
-  return *std::max_element(loads.begin(), loads.end());
-}
-
 class Search {
  public:
   Search(Ints costs, Ints sizes, IntVector& places, int64_t ranks, int64_t limit, bool may_move)
@@ -32,24 +28,31 @@ class Search {
         places_(places),
         limit_(limit),
         may_move_(may_move),
-        work_left_(kBaseWork + kWorkPerItem * costs.size),
         loads_(loads_of(costs, places, ranks)),
         held_(ranks) {
     for (auto& items : held_) items.reserve(costs.size / ranks + kMoveWindow);
     for (int64_t item = 0; item < costs.size; ++item) held_[places[item]].push_back({costs[item], item});
-    for (int64_t rank = 0; rank < ranks; ++rank) {
-      std::sort(held_[rank].begin(), held_[rank].end());
-      by_load_.insert({loads_[rank], rank});
-    }
+    for (auto& items : held_) std::sort(items.begin(), items.end());
   }
 
-  void run() {
-    while (work_left_ > 0 && by_load_.rbegin()->first > limit_) {
+  void run(const IntVector& group, bool skips_stuck = false) {
+    by_load_.clear();
+    work_left_ = kBaseWork;
+    for (int64_t rank : group) {
+      by_load_.insert({loads_[rank], rank});
+      work_left_ += kWorkPerItem * held_[rank].size();
+    }
+    while (work_left_ > 0 && !by_load_.empty() && by_load_.rbegin()->first > limit_) {
       const int64_t busiest = by_load_.rbegin()->second;
       best_ = {};
       if (!may_move_ || !find_move(busiest)) find_swap(busiest);
-      if (best_.give < 0) return;
-      apply(busiest);
+      if (best_.give >= 0) {
+        apply(busiest);
+      } else if (skips_stuck) {
+        by_load_.erase(std::prev(by_load_.end()));
+      } else {
+        return;
+      }
     }
   }
 
@@ -132,7 +135,7 @@ class Search {
   IntVector& places_;
   const int64_t limit_;
   const bool may_move_;
-  int64_t work_left_;
+  int64_t work_left_ = 0;
   IntVector loads_;
   std::vector<std::vector<Entry>> held_;  // Each rank's items, ascending.
   std::set<Entry> by_load_;
@@ -168,18 +171,42 @@ void return_needless_moves(Ints costs, Ints owners, int64_t ranks, int64_t ceili
 }
 
 void check_problem(Ints costs, Ints sizes, Ints owners, int64_t ranks, std::optional<Ints> counts) {
-  require(ranks > 0 && ranks <= kMaxRanks, "world_size is out of range: ", ranks);
+  check_owners(owners, ranks);
   require(sizes.size == costs.size && owners.size == costs.size, "costs, sizes and owners have ", costs.size,
           ", ", sizes.size, " and ", owners.size, " entries");
   checked_total("sizes", sizes);
-  for (int64_t i = 0; i < owners.size; ++i) {
-    require(owners[i] >= 0 && owners[i] < ranks, "owners[", i, "] = ", owners[i], " is outside the world");
-  }
   require(!counts || (counts->size == ranks && checked_total("counts", *counts) == costs.size),
           "counts must share ", costs.size, " items among ", ranks, " ranks");
 }
 
 }  // namespace
+
+void check_owners(Ints owners, int64_t ranks) {
+  require(ranks > 0 && ranks <= kMaxRanks, "world_size is out of range: ", ranks);
+  for (int64_t i = 0; i < owners.size; ++i) {
+    require(owners[i] >= 0 && owners[i] < ranks, "owners[", i, "] = ", owners[i], " is outside the world");
+  }
+}
+
+IntVector all_ranks(int64_t ranks) {
+  IntVector group(ranks);
+  std::iota(group.begin(), group.end(), 0);
+  return group;
+}
+
+int64_t peak_of(Ints costs, const IntVector& places, int64_t ranks) {
+  const IntVector loads = loads_of(costs, places, ranks);
+  return *std::max_element(loads.begin(), loads.end());
+}
+
+IntVector relieve(Ints costs, Ints sizes, Ints owners, int64_t ranks, int64_t limit,
+                  const std::vector<IntVector>& groups) {
+  IntVector places(owners.data, owners.data + owners.size);
+  Search search(costs, sizes, places, ranks, limit, true);
+  for (const IntVector& group : groups) search.run(group, true);
+  return_needless_moves(costs, owners, ranks, limit, places);
+  return places;
+}
 
 IntVector plan_balance(Ints costs, Ints sizes, Ints owners, int64_t ranks, int64_t limit, int64_t slack,
                        std::optional<Ints> counts) {
@@ -196,12 +223,12 @@ IntVector plan_balance(Ints costs, Ints sizes, Ints owners, int64_t ranks, int64
   if (start_peak <= limit) return start;
 
   IntVector places = start;
-  Search(costs, sizes, places, ranks, limit, !counts).run();
+  Search(costs, sizes, places, ranks, limit, !counts).run(all_ranks(ranks));
   int64_t peak = peak_of(costs, places, ranks);
   if (peak > limit) {
     IntVector fresh(costs.size);
     deal(costs, descending_order(costs), IntVector(ranks), capacity, fresh);
-    Search(costs, sizes, fresh, ranks, limit, !counts).run();
+    Search(costs, sizes, fresh, ranks, limit, !counts).run(all_ranks(ranks));
     const int64_t fresh_peak = peak_of(costs, fresh, ranks);
     if (fresh_peak < peak - slack) {
       places = std::move(fresh);

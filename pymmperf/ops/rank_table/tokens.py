@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 from torch import Tensor
 
+from pymmperf.backend.flag import native_module, requested_backend
 from pymmperf.ops.checks import (
     MAX_RANKS,
     MAX_TOKENS,
@@ -116,7 +117,7 @@ def plan_tokens(
     )
     # No load is more than MAX_RANKS times the mean, so a larger tolerance would change nothing.
     tolerance_ppm = int(Fraction(repr(min(as_tolerance(tolerance), MAX_RANKS))) * fallback_tokens.MILLION)
-    planner = fallback_tokens
+    planner = native_module(requested_backend()) or fallback_tokens
     return TokenPlan(*planner.plan_tokens(length_array, owner_array, cuttable, node_array, *costs, tolerance_ppm))
 
 
