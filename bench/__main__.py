@@ -23,6 +23,7 @@ from bench import (
     small_calls,
     step,
     summary,
+    token_plan,
 )
 from bench.card import Card
 from bench.harness import measure
@@ -58,6 +59,7 @@ def _cpu_cases(options: argparse.Namespace) -> list[tuple[str, Any]]:
     size_lists = size_lists or {"synthetic": image_sizes.synthetic_sizes()}
     return [
         *rank_table.cases(size_lists),
+        *token_plan.cases(size_lists),
         *balance.cases(size_lists),
         *compat.cases(),
         *segments.cases(),

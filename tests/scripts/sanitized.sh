@@ -21,4 +21,4 @@ LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.
 export LD_PRELOAD ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1
 # A report goes straight to the terminal, since it ends the process before pytest could show it.
 exec "$python" -m pytest --capture=sys tests/scripts/sanitizer_canary.py tests/ops/properties \
-  tests/ops/test_{cpu_kernels,segments,zigzag,rank_table,limits,cross_entropy}.py "${@:2}"
+  tests/ops/test_{cpu_kernels,segments,zigzag,rank_table,token_plan,limits,cross_entropy}.py "${@:2}"
