@@ -1,5 +1,6 @@
 """The quality of `plan_tokens`' plans, and its errors."""
 
+import doctest
 import itertools
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 from pymmperf.backend import loader
-from pymmperf.ops.rank_table import plan_tokens
+from pymmperf.ops.rank_table import plan_tokens, tokens
 from tests.support.helpers import assert_same_error
 from tests.support.token_plans import check_pieces, loads_and_time, ranks_by_token
 
@@ -165,3 +166,8 @@ def test_the_native_planner_checks_its_own_arguments(position):
     for bad in [valid[position][:1], valid[position][:0]] if position < 4 else [-1, -(2**63)]:
         with pytest.raises(ValueError):
             loader.load().plan_tokens(*valid[:position], bad, *valid[position + 1 :])
+
+
+def test_the_docstrings_example(backend):
+    failed, attempted = doctest.testmod(tokens, verbose=False)
+    assert attempted and not failed
