@@ -29,12 +29,12 @@ def _loss_case(tokens: int, width: int, vocabulary: int, labelled: float) -> Cas
         return logged, *torch.autograd.grad(loss, (hidden, weight))
 
     even_share = round(labelled * tokens) // dist.get_world_size()
-    dealt = torch.randn(even_share, width, requires_grad=True)
+    assigned = torch.randn(even_share, width, requires_grad=True)
 
     def already_even() -> tuple[Tensor, ...]:
         """The floor. Where cores share a cache or execution units, it is more than half of the unresharded time."""
         return torch.autograd.grad(
-            pymmperf.linear_cross_entropy(dealt, weight, labels[0, -even_share:]), (dealt, weight)
+            pymmperf.linear_cross_entropy(assigned, weight, labels[0, -even_share:]), (assigned, weight)
         )
 
     # Each rank's part of the weight's gradient does differ.
@@ -83,7 +83,7 @@ def _gather_case(mebibytes: int, with_collective: bool) -> Case:
     def ours() -> Tensor:
         if with_collective:
             return sharding.gather(arrived[0])
-        return sharding._division.join(arrived.view(-1), (2, tokens, _WIDTH), 1, 1 / ranks, requested_backend())
+        return sharding.division.from_blocks(arrived.view(-1), (2, tokens, _WIDTH), 1, 1 / ranks, requested_backend())
 
     def plain(join: Callable[[list[Tensor], float], Tensor]) -> Tensor:
         if not with_collective:

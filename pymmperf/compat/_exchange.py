@@ -1,45 +1,41 @@
-"""Agreeing on tensors before they take a route."""
+"""Comparing tensors between ranks before an `ExchangePlan` moves them."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from pymmperf.balance.rows import Rows
-from pymmperf.distributed.sizes import SizeExchange
-from pymmperf.distributed.tensor_meta import needing_gradient, without_rows
-from pymmperf.ops.checks import IntArray
+from pymmperf.distributed.metadata import Metadata
+from pymmperf.distributed.tensor_meta import TensorMeta, needing_gradient, without_rows
 
 
-def agree_on_tensors(
-    group: dist.ProcessGroup, describe: Callable[[], tuple[dict[str, Any], npt.ArrayLike]]
-) -> tuple[dict[str, Tensor], list[IntArray]]:
-    """`describe` gives this rank's tensors by name, joined along dim 0, and some integers. One exchange of sizes.
+class TensorsInfo(NamedTuple):
+    """A rank's `Metadata.info` for named tensors that join their items along dim 0."""
 
-    Returns the tensors, where a rank without rows gets empty ones like the others', and every rank's integers.
-    """
-    given: dict[str, Any] = {}
+    metas: dict[str, TensorMeta]
+    requires_grad: list[str]
+    has_rows: bool
 
-    def form_and_values() -> tuple[Any, Sequence[int]]:
-        tensors, integers = describe()
-        given.update({name: x for name, x in tensors.items() if x is not None})
-        forms = {name: Rows().form(name, x, None) for name, x in given.items()}
+    @classmethod
+    def of(cls, tensors: Mapping[str, Any], rows: int | None = None) -> "TensorsInfo":
+        given = {name: x for name, x in tensors.items() if x is not None}
+        metas = {name: Rows().form(name, x, rows) for name, x in given.items()}
         needed = [name for name, x in given.items() if x.requires_grad and torch.is_grad_enabled()]
-        return (forms, needed), [any(len(x) for x in given.values()), *np.ravel(integers)]
+        return cls(metas, needed, any(len(x) for x in given.values()))
 
-    gathered = SizeExchange(group).gather_with_form(form_and_values)
-    deciding = np.array([bool(values[0]) for values in gathered.values])
+
+def matched_tensors(metadata: Metadata, given: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Check that the ranks' tensors are alike, and return this rank's. A rank without rows gets empty ones."""
+    infos: list[TensorsInfo] = metadata.infos
+    deciding = np.array([info.has_rows for info in infos])[metadata.info_index]
     if not deciding.any():
-        fullest = max(range(len(gathered.forms)), key=lambda index: len(gathered.forms[index][0]))
-        deciding = gathered.form_of == fullest
-    names = gathered.agreed(lambda form: list(form[0]), "the list of tensors", deciding)
+        deciding = metadata.info_index == np.argmax([len(info.metas) for info in infos])
     tensors = {}
-    for name in names:
-        form = gathered.agreed(lambda form: form[0][name], name, deciding)  # noqa: B023
-        x = given[name] if gathered.values[group.rank()][0] else without_rows(given.get(name), form)
-        tensors[name] = needing_gradient(x, any(name in needed for _, needed in gathered.forms))
-    return tensors, [values[1:] for values in gathered.values]
+    for name in metadata.assert_same("the list of tensors", lambda info: list(info.metas), deciding):
+        meta = metadata.assert_same(name, lambda info: info.metas[name], deciding)  # noqa: B023
+        x = given[name] if metadata.info.has_rows else without_rows(given.get(name), meta)
+        tensors[name] = needing_gradient(x, any(name in info.requires_grad for info in infos))
+    return tensors

@@ -9,15 +9,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pymmperf.compat import _host
-from pymmperf.compat._exchange import agree_on_tensors
+from pymmperf.compat._exchange import TensorsInfo, matched_tensors
 from pymmperf.context_parallel.sharding import SequenceSharding
 from pymmperf.distributed.collectives import all_gather_equal
-from pymmperf.distributed.delivery import positions_of
 from pymmperf.distributed.groups import SOLO
+from pymmperf.distributed.metadata import all_gather_metadata
 from pymmperf.distributed.ragged import ragged_all_gather
 from pymmperf.loss.modes import make_targets
-from pymmperf.loss.reshard import deal_tokens
+from pymmperf.loss.reshard import reshard_tokens
 from pymmperf.ops.checks import check_tensor
+from pymmperf.ops.lengths import positions_of
 
 _IGNORE_INDEX = -100
 
@@ -60,17 +61,15 @@ def reshard_hiddne_states_and_labels(hidden_states: Tensor, labels: Tensor) -> t
     Each rank gets N // ranks of the N pairs, and the last also the rest. Fewer pairs than ranks are repeated.
     """
     group = _group() or SOLO
-
-    def describe() -> tuple[dict[str, Tensor], list[int]]:
+    with all_gather_metadata(group) as metadata:
         check_tensor("hidden_states", hidden_states)
         check_tensor("labels", labels)
         if hidden_states.dim() != 3 or hidden_states.shape[:2] != labels.shape:
             raise ValueError(
                 f"hidden_states has shape {list(hidden_states.shape)}, but labels has {list(labels.shape)}"
             )
-        return {"hidden_states": hidden_states.transpose(0, 1)}, []
-
-    hidden = agree_on_tensors(group, describe)[0]["hidden_states"].transpose(0, 1)
+        metadata.info = TensorsInfo.of(given := {"hidden_states": hidden_states.transpose(0, 1)})
+    hidden = matched_tensors(metadata, given)["hidden_states"].transpose(0, 1)
     whole, sizes, _ = ragged_all_gather(labels, group=group, dim=1)
     targets = make_targets(whole, "token_sum", None, _IGNORE_INDEX, False)
     tokens, ranks = np.flatnonzero(targets.weights), group.size()
@@ -78,8 +77,8 @@ def reshard_hiddne_states_and_labels(hidden_states: Tensor, labels: Tensor) -> t
         warnings.warn(f"{len(tokens)} labels are fewer than the {ranks} ranks, so they are repeated", stacklevel=2)
         tokens = np.tile(tokens, ranks // len(tokens) + 1)
     destinations = np.minimum(np.arange(len(tokens)) // max(1, len(tokens) // ranks), ranks - 1)
-    rows, dealt = deal_tokens(hidden, tokens, SequenceSharding(sum(sizes), group, sizes=sizes), destinations)
+    rows, assigned = reshard_tokens(hidden, tokens, SequenceSharding(sum(sizes), group, sizes=sizes), destinations)
     wanted = tokens[destinations == group.rank()]
-    if not np.array_equal(dealt, wanted):
-        rows = rows.index_select(0, torch.from_numpy(positions_of(wanted, dealt)).to(rows.device))
+    if not np.array_equal(assigned, wanted):
+        rows = rows.index_select(0, torch.from_numpy(positions_of(wanted, assigned)).to(rows.device))
     return rows, targets.labels.take(torch.from_numpy(wanted)).to(labels)

@@ -4,20 +4,21 @@ from functools import lru_cache
 
 import numpy as np
 
-from pymmperf.context_parallel.division import Division
+from pymmperf.distributed.division import Division, contiguous_division
 from pymmperf.ops.checks import IntArray
 from pymmperf.ops.lengths import starts_of
+from pymmperf.ops.zigzag import zigzag_blocks
 
 
 def divide_sequence(bounds: IntArray, padded_bounds: IntArray, rings: int, sizes: IntArray) -> Division:
-    """Pad each document at its end, put the documents in zigzag order for `rings` ranks, and cut that into `sizes`.
+    """Pad each document at its end, put the documents in zigzag order for `rings` ranks, and split that by `sizes`.
 
-    One ring leaves the order alone. With as many rings as ranks, equal cuts are the zigzag shards themselves.
+    One ring leaves the order alone. With as many rings as ranks, equal sizes are the zigzag shards themselves.
     """
     lengths, padded_lengths = np.diff(bounds), np.diff(padded_bounds)
     # [rings, documents, blocks that a ring takes of a document]
     ring = np.arange(rings)[:, None, None]
-    blocks = np.concatenate([ring, 2 * rings - 1 - ring], axis=2) if rings > 1 else ring
+    blocks = np.concatenate(zigzag_blocks(ring, rings), axis=2) if rings > 1 else ring
     block_lengths = padded_lengths[:, None] // blocks.size
     in_document = blocks * block_lengths
     starts = (bounds[:-1, None] + in_document).ravel()
@@ -26,11 +27,11 @@ def divide_sequence(bounds: IntArray, padded_bounds: IntArray, rings: int, sizes
 
     # A run ends where its block's tokens do, or its rank's shard.
     shard_starts = starts_of(sizes)
-    cuts = np.union1d(np.append(positions, shard_starts), padded_bounds[-1:])
-    block, ranks = (np.searchsorted(edges, cuts[:-1], side="right") - 1 for edges in (positions, shard_starts))
-    in_block = cuts[:-1] - positions[block]
-    run_lengths = np.minimum(np.diff(cuts), tokens[block] - in_block)
-    runs = np.stack([ranks, cuts[:-1] - shard_starts[ranks], starts[block] + in_block, run_lengths], axis=1)
+    splits = np.union1d(np.append(positions, shard_starts), padded_bounds[-1:])
+    block, ranks = (np.searchsorted(edges, splits[:-1], side="right") - 1 for edges in (positions, shard_starts))
+    in_block = splits[:-1] - positions[block]
+    run_lengths = np.minimum(np.diff(splits), tokens[block] - in_block)
+    runs = np.stack([ranks, splits[:-1] - shard_starts[ranks], starts[block] + in_block, run_lengths], axis=1)
     return Division(int(bounds[-1]), sizes, _merged(runs[run_lengths > 0]))
 
 
@@ -44,7 +45,7 @@ def _merged(runs: IntArray) -> IntArray:
 
 @lru_cache(maxsize=64)
 def divide_heads(query_heads: int, key_heads: int, ranks: int) -> tuple[Division, Division]:
-    """Of the query heads, and of the key or value heads that they read.
+    """Return the division of the query heads, and that of the key or value heads that they read.
 
     On each rank every key head serves the same number of consecutive query heads, as attention kernels expect.
     A key head is repeated only as far as that needs.
@@ -58,4 +59,4 @@ def divide_heads(query_heads: int, key_heads: int, ranks: int) -> tuple[Division
         keys = np.repeat(keys, readers // np.gcd.reduce(readers))
         runs += [(rank, offset, key, 1) for offset, key in enumerate(keys)]
         sizes.append(len(keys))
-    return Division.contiguous(np.diff(bounds)), Division(key_heads, np.array(sizes), _merged(np.array(runs)))
+    return contiguous_division(*np.diff(bounds)), Division(key_heads, np.array(sizes), _merged(np.array(runs)))

@@ -1,23 +1,20 @@
 """`SequenceSharding`: how a sequence is shared among context-parallel ranks, and its split and gather."""
 
 import math
-import zlib
 from functools import lru_cache
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pymmperf._utils.eager import run_eagerly
-from pymmperf.backend.flag import requested_backend
-from pymmperf.context_parallel.division import Division, with_rows
 from pymmperf.context_parallel.documents import document_bounds
 from pymmperf.context_parallel.orders import divide_sequence
-from pymmperf.context_parallel.transfer import transfer
-from pymmperf.distributed.collectives import all_gather_equal, all_to_all_flat
+from pymmperf.distributed.division import Division
 from pymmperf.distributed.groups import SOLO, GroupLike, resolve_group
-from pymmperf.distributed.sizes import SizeExchange
-from pymmperf.distributed.tensor_meta import resized
+from pymmperf.distributed.metadata import all_gather_metadata
+from pymmperf.distributed.scatter_gather import Axis, gather, scatter
 from pymmperf.ops.checks import (
     IntArray,
     Integers,
@@ -27,11 +24,12 @@ from pymmperf.ops.checks import (
     check_choice,
     check_tensor,
     checked_total,
-    first_true,
     wrap_dim,
 )
 from pymmperf.ops.lengths import near_equal_sizes
 from pymmperf.ops.segments import as_fill
+
+Order = Literal["contiguous", "zigzag", "hybrid"]
 
 
 class SequenceSharding:
@@ -43,12 +41,22 @@ class SequenceSharding:
 
     Args:
         group: a process group or DeviceMesh. None is no context parallelism: this rank alone.
-        order: "contiguous" cuts the sequence into near-equal slices. "zigzag" pads each document to a multiple of
+        order: "contiguous" splits the sequence into near-equal slices. "zigzag" pads each document to a multiple of
             2 * ranks blocks, and gives rank r block r and its mirror image. "hybrid" makes zigzag shards for
-            ranks / `ulysses_size` rings, and cuts each contiguously among `ulysses_size` consecutive ranks.
+            ranks / `ulysses_size` rings, and splits each contiguously among `ulysses_size` consecutive ranks.
         cu_seqlens: the bounds of packed documents, from 0 to `length`.
         sizes: for "contiguous", the length of each rank's slice, padding included.
         pad_multiple: also pads each document to a multiple of this.
+
+    Raises:
+        ValueError: on this rank alone, if the options do not fit each other, the length or the group. `check` finds
+            options that differ between ranks.
+
+    Example:
+        >>> sharding = pymmperf.SequenceSharding(5, None, pad_multiple=4)
+        >>> shard = sharding.split(torch.arange(5), dim=0, fill=-1)
+        >>> shard.tolist(), sharding.gather(shard, dim=0).tolist()
+        ([0, 1, 2, 3, 4, -1, -1, -1], [0, 1, 2, 3, 4])
     """
 
     @run_eagerly
@@ -57,7 +65,7 @@ class SequenceSharding:
         length: int,
         group: GroupLike,
         *,
-        order: str = "contiguous",
+        order: Order = "contiguous",
         cu_seqlens: Integers | None = None,
         sizes: Integers | None = None,
         ulysses_size: int | None = None,
@@ -68,19 +76,24 @@ class SequenceSharding:
         rings = _count_rings(order, self.group.size(), ulysses_size)
         if sizes is not None and order != "contiguous":
             raise ValueError(f"sizes needs order='contiguous', got order={order!r}")
-        self._bounds = None if cu_seqlens is None else document_bounds(cu_seqlens, self.length)
-        self._division, self._padded_bounds = _plan(
-            (0, self.length) if self._bounds is None else tuple(self._bounds.tolist()),
+        self.bounds = None if cu_seqlens is None else document_bounds(cu_seqlens, self.length)
+        self.division, self._padded_bounds = _plan(
+            (0, self.length) if self.bounds is None else tuple(self.bounds.tolist()),
             self.group.size(),
             rings,
             None if sizes is None else tuple(as_int_array("sizes", sizes).tolist()),
             as_int("pad_multiple", pad_multiple, minimum=1),
         )
+        self._options = {"order": order, "ulysses_size": ulysses_size, "pad_multiple": pad_multiple}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        renamed = {"_bounds": "bounds", "_division": "division"}  # Release 0.1.0 pickled these names.
+        vars(self).update({"_options": {}} | {renamed.get(name, name): value for name, value in state.items()})
 
     @property
     def sizes(self) -> list[int]:
         """The length of each rank's shard, padding included."""
-        return self._division.sizes.tolist()
+        return self.division.sizes.tolist()
 
     @property
     def padded_cu_seqlens(self) -> Tensor:
@@ -97,76 +110,74 @@ class SequenceSharding:
         gather_gradient: bool = False,
         gradient_scale: float | None = None,
     ) -> Tensor:
-        """This rank's shard of the whole sequence `x`, padded with `fill`.
+        """Take this rank's shard of the whole sequence. The forward pass makes no collective.
 
-        The gradient of `x` is 0 for other ranks' tokens, so nothing communicates; `gradient_scale` defaults to 1.
-        With `gather_gradient`, every rank gets the whole gradient, and the scale defaults to 1 / ranks.
+        Args:
+            x: [..., length, ...], with the tokens at `dim`.
+            gather_gradient: all-gather the gradient, so that it is whole on every rank. Otherwise it is 0 for other
+                ranks' tokens.
+            gradient_scale: multiplies the gradient. The default is 1, or 1 / ranks with `gather_gradient`.
+
+        Returns:
+            [..., sizes[rank], ...], padded with `fill`.
+
+        Raises:
+            ValueError: on this rank alone, if `x` has another length.
         """
-        dim = self._check_whole("x", x, dim)
-        division, rank, backend = self._division, self.group.rank(), requested_backend()
-        fill = as_fill(fill, x.dtype)
+        axis, fill = Axis(self.check_whole("x", x, dim), self.division, self.group), as_fill(fill, x.dtype)
         scale = _scale_or(gradient_scale, 1 / self.group.size() if gather_gradient else 1)
-
-        def backward(gradient: Tensor) -> Tensor:
-            if gather_gradient:
-                return self._collect(gradient, dim, scale, backend)
-            return division.place_shard(gradient, rank, dim, scale, backend)
-
-        return transfer(x, lambda whole: division.shard(whole, rank, dim, fill, 1.0, backend), backward)
+        return scatter(x, axis, fill=fill, gather_gradient=bool(gather_gradient), gradient_scale=scale)
 
     @run_eagerly
     def gather(
         self, x: Tensor, *, dim: int = 1, sum_gradient: bool = False, gradient_scale: float | None = None
     ) -> Tensor:
-        """The whole sequence, in order and without padding, from each rank's shard `x`.
+        """Join the ranks' shards in one all-gather.
 
-        If all ranks do the same with the result, each keeps its own part of the gradient, and `gradient_scale`
-        defaults to the number of ranks. If they use it differently, as attention does with gathered keys, set
-        `sum_gradient`: the ranks' gradients are then added up, and the scale defaults to 1.
+        Args:
+            x: [..., sizes[rank], ...], with the tokens at `dim`.
+            sum_gradient: add up the ranks' gradients in one all-to-all. Set it if the ranks use the result differently,
+                as attention does with gathered keys. Otherwise each keeps its own part of the gradient.
+            gradient_scale: multiplies the gradient. The default is the number of ranks, or 1 with `sum_gradient`.
+
+        Returns:
+            [..., length, ...], in order and without padding.
+
+        Raises:
+            ValueError: on this rank alone, if `x` is not as long as its shard.
         """
-        dim = self._check_shard("x", x, dim)
-        division, group, backend, shape = self._division, self.group, requested_backend(), x.shape
-        scale = _scale_or(gradient_scale, 1 if sum_gradient else group.size())
-
-        def backward(gradient: Tensor) -> Tensor:
-            if not sum_gradient:
-                return division.shard(gradient, group.rank(), dim, 0, scale, backend)
-            sent, received = division.block_sizes(shape, dim), [shape.numel()] * group.size()
-            parts = all_to_all_flat(division.cut(gradient, dim, backend), sent, received, group)
-            total = parts.view(group.size(), *shape).sum(0)
-            return total if scale == 1 else total.mul_(scale)
-
-        return transfer(x, lambda shard: self._collect(shard, dim, 1.0, backend), backward)
+        axis = Axis(self.check_shard("x", x, dim), self.division, self.group)
+        scale = _scale_or(gradient_scale, 1 if sum_gradient else self.group.size())
+        return gather(x, axis, sum_gradient=sum_gradient, gradient_scale=scale)
 
     def check(self) -> None:
-        """Raise on all ranks unless they built the same sharding, in one exchange of sizes."""
-        own = zlib.crc32(self._division.runs.tobytes() + self._division.sizes.tobytes())
-        checksums = np.concatenate(SizeExchange(self.group).gather(lambda: [own]))
-        if (rank := first_true(checksums != checksums[0])) is not None:
-            raise ValueError(f"a sharding needs the same length, order and cu_seqlens, but ranks 0 and {rank} differ")
+        """Compare the ranks' shardings, in one metadata all-gather.
 
-    def _collect(self, shard: Tensor, dim: int, scale: float, backend: str) -> Tensor:
-        division, shape = self._division.evened, with_rows(shard.shape, dim, self.length)
-        blocks = all_gather_equal(resized(shard, dim, int(division.sizes[0])), self.group)
-        return division.join(blocks.view(-1), shape, dim, scale, backend)
+        Raises:
+            ValueError: on all ranks, with the name of the argument that differs.
+        """
+        with all_gather_metadata(self.group, "the sharding's group") as metadata:
+            metadata.same.update(length=self.length, **self._options)
+            layout = np.concatenate([self.division.sizes, self.division.runs.ravel(), np.unique(self.bounds_over())])
+            metadata.same_data["sizes and cu_seqlens"] = layout
 
-    def _bounds_over(self, rows: int = 1) -> IntArray:
-        """Of the documents in that many sequences, laid end to end."""
-        return document_bounds(self._bounds, self.length, rows)
+    def bounds_over(self, rows: int = 1) -> IntArray:
+        """Return the bounds of the documents in that many sequences, laid end to end."""
+        return document_bounds(self.bounds, self.length, rows)
 
-    def _check_bounds(self, name: str, cu_seqlens: Integers, rows: int = 1) -> None:
-        if len(differing := np.setxor1d(self._bounds_over(rows), document_bounds(cu_seqlens, self.length, rows))):
+    def check_bounds(self, name: str, cu_seqlens: Integers, rows: int = 1) -> None:
+        if len(differing := np.setxor1d(self.bounds_over(rows), document_bounds(cu_seqlens, self.length, rows))):
             raise ValueError(f"{name} differs from the sharding's cu_seqlens: only one has a bound at {differing[0]}")
 
-    def _check_whole(self, name: str, x: Tensor, dim: int) -> int:
+    def check_whole(self, name: str, x: Tensor, dim: int) -> int:
         check_tensor(name, x)
         if x.shape[dim := wrap_dim(dim, x.dim())] != self.length:
             raise ValueError(f"{name} has length {x.shape[dim]} along dim {dim}, but the sequence has {self.length}")
         return dim
 
-    def _check_shard(self, name: str, x: Tensor, dim: int) -> int:
+    def check_shard(self, name: str, x: Tensor, dim: int) -> int:
         check_tensor(name, x)
-        if x.shape[dim := wrap_dim(dim, x.dim())] != (size := self._division.sizes[self.group.rank()]):
+        if x.shape[dim := wrap_dim(dim, x.dim())] != (size := self.division.sizes[self.group.rank()]):
             raise ValueError(f"{name} has length {x.shape[dim]} along dim {dim}, but this rank's shard has {size}")
         return dim
 
@@ -196,7 +207,7 @@ def _count_rings(order: str, ranks: int, ulysses_size: int | None) -> int:
 def _plan(
     bounds: tuple[int, ...], ranks: int, rings: int, sizes: tuple[int, ...] | None, pad_multiple: int
 ) -> tuple[Division, IntArray]:
-    """The division and the padded bounds. Shardings of one shape share them, and so their tables."""
+    """Return the division and the padded bounds. Shardings of one shape share them, and so their tables."""
     multiple = math.lcm(pad_multiple, 2 * rings if rings > 1 else 1)
     padded_bounds = np.append(0, np.cumsum(-(-np.diff(bounds) // multiple) * multiple))
     padded_length = int(padded_bounds[-1])

@@ -1,4 +1,4 @@
-"""The two collectives that move data. Back ends refuse some dtypes (gloo: int16 and float8), but all move bytes."""
+"""The plain collectives. Back ends refuse some dtypes (gloo: int16 and float8), so all but the sum move bytes."""
 
 from collections.abc import Callable
 
@@ -10,14 +10,14 @@ from pymmperf.distributed.groups import device_types, host_data_device
 
 
 def as_bytes(x: Tensor) -> Tensor:
-    """Flat, and without a copy if `x` is contiguous."""
+    """Return the flat bytes, without a copy if `x` is contiguous."""
     dense = x.detach().resolve_conj().resolve_neg().contiguous()
     # A tensor of one element or none counts as contiguous with any stride, which a dtype view refuses.
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
 def all_gather_equal(x: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """[ranks, *x.shape], from tensors of one shape and dtype. Not differentiable."""
+    """Return [ranks, *x.shape], from tensors of one shape and dtype. Not differentiable."""
     if group.size() == 1:
         return x.new_empty(1, *x.shape).copy_(x.detach())
     carried = _carried_by(group, x)
@@ -46,6 +46,13 @@ def start_all_to_all(x: Tensor, sent: list[int], received: list[int], group: dis
         return result.to(device)
 
     return wait
+
+
+def all_reduce_sum(x: Tensor, group: dist.ProcessGroup) -> None:
+    """Add up every rank's `x` in place. Not differentiable."""
+    dist.all_reduce(carried := _carried_by(group, x), group=group)
+    if carried is not x:
+        x.copy_(carried)
 
 
 def _carried_by(group: dist.ProcessGroup, x: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 import inspect
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 from weakref import WeakSet
@@ -9,7 +11,7 @@ from weakref import WeakSet
 import torch.distributed as dist
 
 from pymmperf.distributed.groups import resolve_group, timeout_of
-from pymmperf.distributed.sizes import SizeExchange
+from pymmperf.distributed.metadata import all_gather_metadata
 from pymmperf.layouts import ModuleLayouts
 from pymmperf.layouts.layout import Layout
 
@@ -28,63 +30,84 @@ def bind_megatron(layouts: ModuleLayouts, **options: Any) -> None:
 
     Every rank calls this. A state that exists already becomes the decoder's, and must match its layout. `options` go
     to `initialize_model_parallel` for the states that are built. Calling it again does nothing.
+
+    It makes Megatron's groups, with one metadata all-gather over all ranks first and one for each layout.
+
+    Raises:
+        ValueError: on all ranks, if their options differ, or Megatron's groups are not those of a layout.
+        RuntimeError: on all ranks, inside a `layouts.use` block.
+
+    Example:
+        >>> pymmperf.bind_megatron(layouts)  # doctest: +SKIP
+        >>> with layouts.use("image_encoder"):  # doctest: +SKIP
+        ...     encoder = build_encoder()
     """
     from megatron.core import parallel_state as mpu
 
     if layouts.decoder in _bound:
         return
-    if layouts.active is not layouts.decoder:
-        raise RuntimeError(f"bind_megatron must be called outside layouts.use({layouts.active.name!r})")
-    states = {}
-    if mpu.model_parallel_is_initialized():
-        states[layouts.decoder] = _checked_on_all_ranks(snapshot(mpu), layouts.decoder)
-    options.setdefault("order", layouts.order.replace("dp", "ep-dp"))
+    with all_gather_metadata(resolve_group(None)) as metadata:
+        if layouts.active is not layouts.decoder:
+            raise RuntimeError(f"bind_megatron must be called outside layouts.use({layouts.active.name!r})")
+        options.setdefault("order", layouts.order.replace("dp", "ep-dp"))
+        metadata.same = {name: comparable(value) for name, value in options.items()}
+        metadata.same["model_parallel_is_initialized()"] = has_state = mpu.model_parallel_is_initialized()
+    states = {layouts.decoder: _checked_on_all_ranks(snapshot(mpu), layouts.decoder)} if has_state else {}
     for layout in (layout for layout in layouts.values() if layout not in states):
         states[layout] = _checked_on_all_ranks(build_state(mpu, layout.tp, layout.cp, layout.pp, **options), layout)
-    live = layouts.decoder
-    vars(mpu).update(states[live])
+    switch_state(mpu, states[live := layouts.decoder])
 
     def switch(layout: Layout) -> None:
         nonlocal live
         states[live] = snapshot(mpu)  # Schedules write to the state: the virtual pipeline rank, for one.
-        live = layout
-        vars(mpu).update(states[live])
+        switch_state(mpu, states[live := layout])
 
     layouts.on_switch(switch)
     _bound.add(layouts.decoder)
 
 
 def snapshot(mpu: ModuleType) -> State:
-    """Megatron keeps its state in the module's private variables."""
+    """Return the live state, which Megatron keeps in the module's private variables."""
     private = {name: value for name, value in vars(mpu).items() if name.startswith("_") and not name.startswith("__")}
-    return {
-        name: value for name, value in private.items() if not inspect.isroutine(value) and not inspect.isclass(value)
-    }
+    return {name: x for name, x in private.items() if not inspect.isroutine(x) and not inspect.isclass(x)}
+
+
+def switch_state(mpu: ModuleType, state: State) -> None:
+    vars(mpu).update(state)
+
+
+@contextmanager
+def using_state(mpu: ModuleType, state: State) -> Iterator[None]:
+    earlier = snapshot(mpu)
+    switch_state(mpu, state)
+    try:
+        yield
+    finally:
+        switch_state(mpu, earlier)
 
 
 def build_state(mpu: ModuleType, tp: int, cp: int, pp: int, **options: Any) -> State:
-    """Another state, leaving the live one as it is. Every rank calls this."""
+    """Make another state, and leave the live one as it is. Every rank calls this."""
     if timeout := timeout_of(dist.group.WORLD):
         options.setdefault("distributed_timeout_minutes", math.ceil(timeout.total_seconds() / 60))
-    live = snapshot(mpu)
-    try:
-        # destroy_model_parallel would close groups that the other states still hold.
-        vars(mpu).update({name: {} if isinstance(value, dict) else None for name, value in live.items()})
+    # destroy_model_parallel would close groups that the other states still hold.
+    with using_state(mpu, {name: {} if isinstance(value, dict) else None for name, value in snapshot(mpu).items()}):
         mpu.initialize_model_parallel(
             tensor_model_parallel_size=tp, context_parallel_size=cp, pipeline_model_parallel_size=pp, **options
         )
         return snapshot(mpu)
-    finally:
-        vars(mpu).update(live)
+
+
+def comparable(option: object) -> object:
+    """Return the name of a function or of an object's class, since the objects themselves differ between ranks."""
+    is_plain = option is None or isinstance(option, (int, float, str, list, tuple))
+    return option if is_plain else getattr(option, "__name__", type(option).__name__)
 
 
 def _checked_on_all_ranks(state: State, layout: Layout) -> State:
-    def check() -> list[int]:
+    with all_gather_metadata(resolve_group(None)):
         for dim, key in GROUP_KEYS.items():
             theirs, ours = (dist.get_process_group_ranks(group) for group in (state[key], layout.group(dim)))
             if theirs != ours:
                 raise ValueError(f"Megatron's {dim} group is {theirs}, but that of {layout} is {ours}")
-        return []
-
-    SizeExchange(resolve_group(None)).gather(check)
     return state

@@ -4,23 +4,20 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 
 from pymmperf.balance.encoder import EncoderBalancer
 from pymmperf.balance.encoder.placement import Placement
 from pymmperf.balance.encoder.runner import Runner
 from pymmperf.balance.encoder.spec import EncoderSpec
 from pymmperf.distributed.groups import resolve_group, separate_group
-from pymmperf.distributed.sizes import SizeExchange
+from pymmperf.distributed.metadata import all_gather_metadata
 from pymmperf.layouts.config import DECODER, read_layouts
 from pymmperf.layouts.layout import DIMS, Layout, arrange_ranks, own_group_among
-from pymmperf.ops.checks import IntArray
 
 
 class ModuleLayouts(Mapping[str, Layout]):
@@ -33,38 +30,35 @@ class ModuleLayouts(Mapping[str, Layout]):
             decoder: the module whose ranks hold the batches. Its layout is the active one unless another is in use.
             order: from the dim whose ranks are neighbours to the one whose ranks lie furthest apart, as in Megatron.
         """
-        self._create(lambda: modules, decoder, order)
+        self._create(modules, decoder, order, is_config=False)
 
     @classmethod
     def from_config(cls, config: Any, *, order: str = "tp-cp-dp-pp") -> "ModuleLayouts":
         """From a JSON or YAML file, a nested dict or parsed arguments. A fault on one rank raises on all."""
         layouts = cls.__new__(cls)
-        layouts._create(partial(read_layouts, config), DECODER, order)
+        layouts._create(config, DECODER, order, is_config=True)
         return layouts
 
-    def _create(self, read: Callable[[], Mapping[str, Any]], decoder: str, order: str) -> None:
+    def _create(self, given: Any, decoder: str, order: str, *, is_config: bool) -> None:
         if not dist.is_initialized():
             raise RuntimeError("layouts need torch.distributed: call init_process_group first")
-        arranged: dict[str, IntArray] = {}
-        meshes: dict[str, DeviceMesh] = {}
-
-        def describe() -> tuple[Any, list[int]]:
-            if not isinstance(modules := read(), Mapping):
+        with all_gather_metadata(resolve_group(None)) as metadata:
+            if not isinstance(modules := read_layouts(given) if is_config else given, Mapping):
                 raise TypeError(f"modules must map names to sizes, got {modules!r}; from_config reads a file")
             if decoder not in modules:
                 raise ValueError(f"the decoder, {decoder!r}, is not among the modules {list(modules)}")
-            for name in sorted(modules):
-                arranged[name] = arrange_ranks(name, modules[name], order, dist.get_world_size())
-            meshes.update({name: given for name, given in modules.items() if isinstance(given, DeviceMesh)})
-            shapes = {name: dict(zip(DIMS, ranks.shape, strict=True)) for name, ranks in arranged.items()}
-            return (shapes, decoder, [zlib.crc32(ranks.tobytes()) for ranks in arranged.values()]), []
-
-        gathered = SizeExchange(resolve_group(None)).gather_with_form(describe)
-        for part, name in enumerate(("the set of layouts", "the decoder", "the checksum of the ranks' order")):
-            gathered.agreed(itemgetter(part), name)
+            arranged = {
+                name: arrange_ranks(name, modules[name], order, dist.get_world_size()) for name in sorted(modules)
+            }
+            self.order = "-".join(dim for dim in order.lower().split("-") if dim != "ep")
+            metadata.same = {
+                "the set of layouts": {name: dict(zip(DIMS, x.shape, strict=True)) for name, x in arranged.items()},
+                "the decoder": decoder,
+                "order": self.order,
+                "the checksum of the ranks' order": [zlib.crc32(ranks.tobytes()) for ranks in arranged.values()],
+            }
         alone = own_group_among(np.arange(dist.get_world_size())[:, None])
-        self._layouts = {name: Layout(name, ranks, alone, meshes.get(name)) for name, ranks in arranged.items()}
-        self.order = "-".join(dim for dim in order.lower().split("-") if dim != "ep")
+        self._layouts = {name: Layout(name, ranks, alone, modules[name]) for name, ranks in arranged.items()}
         self._crossing_group = separate_group(None)
         self.decoder = self._active = self._layouts[decoder]
         self._listeners: list[Callable[[Layout], None]] = []

@@ -1,6 +1,8 @@
 """`causal_lm_loss`: any normalisation, with any context parallelism, packing and sharding of the head."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from difflib import get_close_matches
 
 import numpy as np
 import torch
@@ -9,23 +11,17 @@ from torch import Tensor
 from pymmperf._utils.eager import run_eagerly
 from pymmperf.backend.kernels import accumulation_dtype
 from pymmperf.context_parallel.sharding import SequenceSharding, check_sharding
-from pymmperf.distributed.agreement import Claim, agree
 from pymmperf.distributed.collectives import all_gather_equal
 from pymmperf.distributed.groups import SOLO, GroupLike, resolve_group
-from pymmperf.loss.denominator import Denominator, mean_denominator
-from pymmperf.loss.modes import GLOBAL_MODES, MODES, Targets, make_targets
-from pymmperf.loss.reshard import deal_tokens
-from pymmperf.loss.vocabulary import AgreedHead, Operands, agree_on_head, needs_gradient
+from pymmperf.distributed.metadata import Metadata, all_gather_metadata
+from pymmperf.loss.denominator import Denominator, encode_shares, mean_of_shares
+from pymmperf.loss.modes import GLOBAL_MODES, MODES, LossMode, Targets, make_targets
+from pymmperf.loss.reshard import reshard_tokens
+from pymmperf.loss.vocabulary import Head, checked_head, needs_gradient
 from pymmperf.ops.checks import Integers, as_float, as_int_array, first_true
-from pymmperf.ops.cross_entropy.arguments import checked_settings
-from pymmperf.ops.cross_entropy.chunks import Settings
 from pymmperf.ops.cross_entropy.tokens import label_error
 
-
-class _Checked(NamedTuple):
-    targets: Targets
-    denominator: float | None
-    gradient_scale: float
+_FORMULA_OPTIONS = ("ignore_index", "label_smoothing", "z_loss", "softcap")
 
 
 @run_eagerly
@@ -34,7 +30,7 @@ def causal_lm_loss(
     weight: Tensor | None,
     labels: Tensor,
     *,
-    mode: str | None = None,
+    mode: LossMode | None = None,
     denominator: float | Tensor | None = None,
     dp_group: GroupLike = None,
     sharding: SequenceSharding | None = None,
@@ -64,7 +60,7 @@ def causal_lm_loss(
         dp_group: the ranks whose counts "token_mean" and "sqrt_weighted" average if there is no `denominator`.
             None is all ranks.
         sharding: how the sequence is shared among context-parallel ranks.
-        reshard: deal the labelled tokens evenly over those ranks before the head. It does not apply to logits.
+        reshard: spread the labelled tokens evenly over those ranks before the head. It does not apply to logits.
         gradient_scale: multiplies this rank's share of the loss. The default, the number of context-parallel
             ranks, suits gradients that are averaged over them; 1 suits gradients that are summed.
         cu_seqlens: the bounds of packed documents (default: those of `sharding`). Each document is a sample.
@@ -73,52 +69,64 @@ def causal_lm_loss(
             `linear_cross_entropy`. With `vocab_group`, logits are sharded like the weight that made them.
 
     Returns:
-        The loss to differentiate, and a detached one to log: that of the whole micro-batch, without the scale.
+        Two scalars: the loss to differentiate, and a detached one to log, which is that of the whole micro-batch
+        without the scale. There is one metadata all-gather each for `sharding`, for `vocab_group`, and for `dp_group`
+        in a global mode with no `denominator`. `sharding` adds an all-gather of one number, and at most one all-to-all.
+
+    Raises:
+        IndexError: if a label is outside the vocabulary.
+        ValueError: if the arguments do not fit each other, or differ between ranks that communicate. Any rank's bad
+            argument is raised on all of those.
+
+    Example:
+        >>> hidden, weight, labels = torch.ones(1, 3, 4), torch.ones(2, 4), torch.tensor([[0, 1, 1]])
+        >>> pymmperf.causal_lm_loss(hidden, weight, labels, mode="token_sum")
+        (tensor(1.3863), tensor(1.3863))
     """
-    if sharding is not None:
-        check_sharding(sharding)
     is_mode_missing, mode = mode is None, "micro_batch_mean" if mode is None else mode
-    cp_group = SOLO if sharding is None else sharding.group
-    reshards = bool(reshard) and weight is not None and cp_group.size() > 1
+    is_global = denominator is None and _spans_ranks(mode, dp_group)
+    cp_group = sharding.group if isinstance(sharding, SequenceSharding) else SOLO
+    options = "sum", ignore_index, label_smoothing, z_loss, softcap, workspace_bytes
 
-    # The three checks nest, one for each group, so that one rank's fault reaches all of them.
-    def check_this_rank(operands: Operands) -> tuple[_Checked, Settings, dict[str, Any]]:
-        options = "sum", ignore_index, label_smoothing, z_loss, softcap, workspace_bytes
-        settings = checked_settings(operands.hidden, operands.weight, operands.bias, *options)
-        targets = _targets_for(operands, labels, sharding, cu_seqlens, mode, ignore_index, shifted)
-        scale = as_float("gradient_scale", cp_group.size() if gradient_scale is None else gradient_scale)
-        if scale <= 0:
-            raise ValueError(f"gradient_scale must be positive, got {scale}")
-        if denominator is not None and is_mode_missing:
-            raise ValueError("denominator needs a mode; to divide the summed loss by a count, use mode='token_mean'")
-        checked = _Checked(targets, _checked_denominator(denominator, targets, mode), scale)
-        tokens = {
-            "labels": targets.labels.numpy(),
-            "shard of the sequence": cp_group.rank(),
-            **_shared_data(checked, sharding),
-            "mode": MODES.index(mode),
-            "reshard": reshards,
-        }
-        return checked, settings, tokens
+    # The blocks nest, one for each group, so that one rank's error reaches the whole grid of ranks.
+    over_dp = all_gather_metadata(resolve_group(dp_group, "dp_group") if is_global else SOLO, "dp_group")
+    inner = [over_cp := all_gather_metadata(cp_group, "the sharding's group")]
+    with _unless_disputed(over_dp, inner), over_cp:
+        with checked_head(hidden, weight, bias, vocab_group, options) as (head, over_vocabulary):
+            inner.append(over_vocabulary)
+            over_cp.info = over_vocabulary.info = is_global
+            targets = _targets_for(head, labels, sharding, cu_seqlens, mode, shifted)
+            scale = as_float("gradient_scale", cp_group.size() if gradient_scale is None else gradient_scale)
+            if scale <= 0:
+                raise ValueError(f"gradient_scale must be positive, got {scale}")
+            if denominator is not None and is_mode_missing:
+                raise ValueError("denominator needs a mode; to divide the summed loss by it, use mode='token_mean'")
+            divisor = _checked_denominator(denominator, targets, mode)
+            reshards = bool(reshard) and weight is not None and cp_group.size() > 1
 
-    def check_the_head() -> tuple[tuple[_Checked, AgreedHead], Claim]:
-        checked, head = agree_on_head(hidden, weight, bias, vocab_group, check_this_rank)
-        _check_range(checked.targets, head, shifted)
-        return (checked, head), _sequence_claim(checked, head, sharding, mode, reshards)
+            same = {name: getattr(head.settings, name) for name in _FORMULA_OPTIONS}
+            same.update(mode=mode, shifted=bool(shifted), gradient_scale=None if scale == cp_group.size() else scale)
+            over_dp.same, over_dp.sizes = same, [encode_shares(mode, [targets.divisor_share])]
+            over_cp.same = same | {"reshard": reshards, "the dtype of hidden": head.hidden.dtype}
+            over_vocabulary.same |= over_cp.same
+            if reshards:
+                over_cp.same["the width of hidden"] = head.hidden.shape[-1]
+                over_cp.same["requires_grad of hidden"] = needs_gradient(head.hidden)
+            over_cp.same_data = {
+                "whole labels": targets.labels.numpy(),
+                "cu_seqlens": targets.bounds,
+                "denominator": -1.0 if divisor is None else divisor,
+                "sharding": () if sharding is None else sharding.division.runs,
+            }
+            over_vocabulary.same_data = over_cp.same_data | {"shard of the sequence": cp_group.rank()}
+        _check_range(targets, head, shifted)
+    if divisor is None:
+        divisor = mean_of_shares(mode, np.concatenate(over_dp.all_sizes))
 
-    def check_the_sequence() -> tuple[tuple[_Checked, AgreedHead], list[int | float]]:
-        (checked, head), _ = agree(cp_group, "the sharding's group", check_the_head)
-        return (checked, head), [checked.targets.divisor_share]
-
-    is_global = denominator is None and mode in GLOBAL_MODES
-    counting_group = resolve_group(dp_group, "dp_group") if is_global else SOLO
-    ((targets, given_divisor, scale), head), own_divisor = mean_denominator(counting_group, mode, check_the_sequence)
-    divisor = own_divisor if given_divisor is None else given_divisor
-
-    states, own_labels = head.operands.hidden, targets.labels
+    states, own_labels = head.hidden, targets.labels
     weights = torch.from_numpy(targets.weights * (scale / divisor if divisor else 0))
     if sharding is not None and reshards:
-        states, tokens = deal_tokens(states, np.flatnonzero(targets.weights), sharding)
+        states, tokens = reshard_tokens(states, np.flatnonzero(targets.weights), sharding)
         own_labels, weights = (whole.take(torch.from_numpy(tokens)) for whole in (own_labels, weights))
     elif sharding is not None:
         own_labels, weights = sharding.split(own_labels, dim=-1, fill=ignore_index), sharding.split(weights, dim=-1)
@@ -127,52 +135,44 @@ def causal_lm_loss(
     return loss, all_gather_equal(loss.detach() / scale, cp_group).sum()
 
 
-def _sequence_claim(
-    checked: _Checked, head: AgreedHead, sharding: SequenceSharding | None, mode: str, reshards: bool
-) -> Claim:
-    """What the context-parallel ranks must have in common."""
-    hidden = head.operands.hidden
-    options: dict[str, Any] = {"mode": mode, "reshard": reshards, "the dtype of hidden": hidden.dtype}
-    options |= {name: getattr(head.settings, name) for name in ("label_smoothing", "z_loss", "softcap")}
-    if reshards:
-        options["the width of hidden"] = hidden.shape[-1]
-        options["requires_grad of hidden"] = needs_gradient(hidden)
-    return Claim(options, {"whole labels": checked.targets.labels.numpy(), **_shared_data(checked, sharding)})
+@contextmanager
+def _unless_disputed(over_dp: Metadata, inner: list[Metadata]) -> Iterator[None]:
+    """Skip the data-parallel all-gather if the `inner` ones show that only some of their ranks would join it."""
+    with ExitStack() as stack:
+        stack.enter_context(over_dp)
+        try:
+            yield
+        except ValueError:
+            if any(len(set(getattr(metadata, "infos", ()))) > 1 for metadata in inner):
+                stack.pop_all()
+            raise
 
 
-def _shared_data(checked: _Checked, sharding: SequenceSharding | None) -> dict[str, Any]:
-    return {
-        "gradient_scale": checked.gradient_scale,
-        "cu_seqlens": checked.targets.bounds,
-        "denominator": -1.0 if checked.denominator is None else checked.denominator,
-        "sharding": () if sharding is None else sharding._division.runs,
-    }
+def _spans_ranks(mode: str, dp_group: GroupLike) -> bool:
+    """A misspelt mode communicates like the one that it resembles, since its peers are probably in that one."""
+    likely = [mode] if mode in MODES else get_close_matches(str(mode).lower(), MODES, 1)
+    return likely[0] in GLOBAL_MODES if likely else dp_group is not None
 
 
 def _targets_for(
-    operands: Operands,
-    labels: Tensor,
-    sharding: SequenceSharding | None,
-    cu_seqlens: Integers | None,
-    mode: str,
-    ignore_index: int,
-    shifted: bool,
+    head: Head, labels: Tensor, sharding: SequenceSharding | None, cu_seqlens: Integers | None, mode: str, shifted: bool
 ) -> Targets:
-    """Checked against the shapes of the other arguments."""
+    """Make the targets, and check them against the shapes of the other arguments."""
     if sharding is not None:
-        sharding._check_whole("labels, which must not be sharded,", labels, -1)
+        check_sharding(sharding)
+        sharding.check_whole("labels, which must not be sharded,", labels, -1)
         if cu_seqlens is None:
-            cu_seqlens = sharding._bounds
-        elif sharding._bounds is not None:
+            cu_seqlens = sharding.bounds
+        elif sharding.bounds is not None:
             cu_seqlens = as_int_array("cu_seqlens", cu_seqlens)  # Read from the device once.
-            sharding._check_bounds("cu_seqlens", cu_seqlens, labels.shape[:-1].numel())
-    targets = make_targets(labels, mode, cu_seqlens, ignore_index, shifted)
+            sharding.check_bounds("cu_seqlens", cu_seqlens, labels.shape[:-1].numel())
+    targets = make_targets(labels, mode, cu_seqlens, head.settings.ignore_index, shifted)
     expected = [*labels.shape[:-1], labels.shape[-1] if sharding is None else sharding.sizes[sharding.group.rank()]]
-    if list(operands.hidden.shape[:-1]) != expected:
-        name = "logits" if operands.weight is None else "hidden"
+    if list(head.hidden.shape[:-1]) != expected:
+        name = "logits" if head.weight is None else "hidden"
         shard = "" if sharding is None else f", of which this rank's shard is {expected}"
         raise ValueError(
-            f"{name} has shape {list(operands.hidden.shape)}, but labels has shape {list(labels.shape)}{shard}"
+            f"{name} has shape {list(head.hidden.shape)}, but labels has shape {list(labels.shape)}{shard}"
         )
     return targets
 
@@ -194,8 +194,8 @@ def _checked_denominator(denominator: float | Tensor | None, targets: Targets, m
     return value
 
 
-def _check_range(targets: Targets, head: AgreedHead, shifted: bool) -> None:
-    """On the whole labels: the fused loss would find the fault only on the rank that gets the token."""
+def _check_range(targets: Targets, head: Head, shifted: bool) -> None:
+    """Check the whole labels, since the fused loss would find a bad one only on the rank that gets the token."""
     labels, ignore_index = targets.labels.numpy(), head.settings.ignore_index
     if (index := first_true((labels != ignore_index) & ((labels < 0) | (labels >= head.vocabulary)))) is not None:
         position = [int(i) for i in np.unravel_index(index + (not shifted), labels.shape)]

@@ -1,27 +1,23 @@
 """The denominator of a loss that spans data-parallel ranks and the micro-batches of a step."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Sequence
 
 import numpy as np
-import torch.distributed as dist
 from torch import Tensor
 
 from pymmperf._utils.eager import run_eagerly
 from pymmperf.context_parallel.sharding import SequenceSharding
-from pymmperf.distributed.agreement import Claim, agree
 from pymmperf.distributed.groups import GroupLike, resolve_group
-from pymmperf.loss.modes import MODES, make_targets
-from pymmperf.ops.checks import Integers, check_choice
-
-_Result = TypeVar("_Result")
+from pymmperf.distributed.metadata import all_gather_metadata
+from pymmperf.loss.modes import MODES, LossMode, make_targets
+from pymmperf.ops.checks import IntArray, Integers, as_int, check_choice
 
 
 class Denominator(float):
-    """Remembers what it counted, so that the loss can refuse one that was made for another."""
+    """The result of `loss_denominator`. It remembers what it counted, so that another kind of loss can refuse it."""
 
-    mode: str
+    mode: LossMode
     is_packed: bool
 
 
@@ -29,53 +25,56 @@ class Denominator(float):
 def loss_denominator(
     labels: Iterable[Tensor],
     *,
-    mode: str,
+    mode: LossMode,
     dp_group: GroupLike = None,
     cu_seqlens: Iterable[Integers | SequenceSharding | None] | None = None,
     ignore_index: int = -100,
     shifted: bool = False,
-) -> float:
-    """The `denominator` for every `causal_lm_loss` of one optimiser step. All ranks of `dp_group` call this.
+) -> Denominator:
+    """Count the `denominator` for every `causal_lm_loss` of one optimiser step. All ranks of `dp_group` call this.
 
     With it, the micro-batches' losses need no further division: their sum, averaged over the ranks, is the step's.
 
     Args:
-        labels: the whole labels of each of this rank's micro-batches. Their number may differ between ranks.
+        labels: the whole labels [..., tokens] of each micro-batch. Their number may differ between ranks.
         dp_group: None is all ranks. It may include context- and tensor-parallel ranks, which repeat a count.
         cu_seqlens: for packed micro-batches, the bounds of each, or the sharding that has them.
         mode, ignore_index, shifted: as they will be given to the loss.
-    """
 
-    def count() -> tuple[None, list[int | float]]:
+    Returns:
+        The mean over ranks of their summed counts, as a float. It takes one metadata all-gather.
+
+    Raises:
+        ValueError: if the ranks differ in `mode`, `ignore_index` or `shifted`. Any rank's error is raised on all.
+
+    Example:
+        >>> pymmperf.loss_denominator([torch.tensor([[1, 2, 3]]), torch.tensor([[-100, 4]])], mode="token_mean")
+        3.0
+    """
+    with all_gather_metadata(resolve_group(dp_group, "dp_group"), "dp_group") as metadata:
         check_choice("mode", mode, MODES)
         if isinstance(labels, Tensor):
             raise TypeError("labels must be a list with a tensor for each micro-batch, got a single tensor")
         batches = list(labels)
         given = [None] * len(batches) if cu_seqlens is None else cu_seqlens
-        bounds = [each._bounds if isinstance(each, SequenceSharding) else each for each in given]
+        bounds = [each.bounds if isinstance(each, SequenceSharding) else each for each in given]
         if len(bounds) != len(batches):
             raise ValueError(f"cu_seqlens has {len(bounds)} entries, but labels has {len(batches)} micro-batches")
-        return None, [
-            make_targets(batch, mode, packing, ignore_index, shifted).divisor_share
-            for batch, packing in zip(batches, bounds, strict=True)
-        ]
-
-    result = Denominator(mean_denominator(resolve_group(dp_group, "dp_group"), mode, count)[1])
+        metadata.same.update(mode=mode, ignore_index=as_int("ignore_index", ignore_index), shifted=bool(shifted))
+        pairs = zip(batches, bounds, strict=True)
+        shares = [make_targets(batch, mode, packing, ignore_index, shifted).divisor_share for batch, packing in pairs]
+        metadata.sizes = [encode_shares(mode, shares)]
+    result = Denominator(mean_of_shares(mode, np.concatenate(metadata.all_sizes)))
     result.mode, result.is_packed = mode, cu_seqlens is not None
     return result
 
 
-def mean_denominator(
-    group: dist.ProcessGroup, mode: str, describe: Callable[[], tuple[_Result, Sequence[int | float]]]
-) -> tuple[_Result, float]:
-    """The first result of `describe()`, and the mean over ranks of the sum of its counts. Faults reach all ranks."""
-    is_exact = mode != "sqrt_weighted"
+def encode_shares(mode: str, shares: Sequence[float]) -> int:
+    """Return the sum of some micro-batches' `Targets.divisor_share` as one int64, for a metadata all-gather."""
+    return int(np.float64(math.fsum(shares)).view(np.int64) if mode == "sqrt_weighted" else sum(shares))
 
-    def claim() -> tuple[_Result, Claim]:
-        result, counts = describe()
-        total = sum(counts) if is_exact else np.float64(math.fsum(counts)).view(np.int64)
-        return result, Claim({"mode": mode}, counts=[int(total)])
 
-    result, by_rank = agree(group, "dp_group", claim)
-    total = sum(by_rank[:, 0].tolist()) if is_exact else math.fsum(by_rank[:, 0].view(np.float64))
-    return result, 1.0 if mode == "token_sum" else total / group.size()
+def mean_of_shares(mode: str, encoded: IntArray) -> float:
+    """Return the denominator, from every rank's result of `encode_shares`. All ranks get the same bits."""
+    total = math.fsum(encoded.view(np.float64)) if mode == "sqrt_weighted" else sum(encoded.tolist())
+    return 1.0 if mode == "token_sum" else total / len(encoded)

@@ -1,18 +1,17 @@
 """`linear_cross_entropy`, for a whole head or one that is sharded along the vocabulary."""
 
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
 from pymmperf._utils.eager import run_eagerly
 from pymmperf.distributed.collectives import as_bytes
 from pymmperf.distributed.groups import GroupLike
-from pymmperf.loss.vocabulary import Operands, agree_on_head
+from pymmperf.loss.vocabulary import checked_head
 from pymmperf.ops.checks import check_tensor
 from pymmperf.ops.cross_entropy import small
 from pymmperf.ops.cross_entropy.arguments import check_head, check_tokens, checked_settings, is_dtensor
 from pymmperf.ops.cross_entropy.autograd import differentiable_loss
-from pymmperf.ops.cross_entropy.chunks import Settings
 
 
 def linear_cross_entropy(
@@ -22,7 +21,7 @@ def linear_cross_entropy(
     *,
     bias: Tensor | None = None,
     token_weights: Tensor | None = None,
-    reduction: str = "mean",
+    reduction: Literal["mean", "sum", "none"] = "mean",
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
@@ -54,7 +53,18 @@ def linear_cross_entropy(
             DTensor sharded on dim 0 needs no group. None means that the head is whole.
 
     Returns:
-        The loss in fp32, or in fp64 for fp64 inputs.
+        The loss in fp32, or in fp64 for fp64 inputs: a scalar, or [...] for "none". A whole head makes no collective.
+        A sharded one makes a metadata all-gather, a small all-gather for each chunk, and an all-reduce of the
+        gradient of `hidden`.
+
+    Raises:
+        IndexError: if a label is outside the vocabulary.
+        ValueError: if the shapes do not fit, an option is out of range, or the ranks of a sharded head differ in
+            their labels or options. There, any rank's bad argument is raised on all.
+
+    Example:
+        >>> pymmperf.linear_cross_entropy(torch.ones(3, 4), torch.ones(2, 4), torch.tensor([0, 1, -100]))
+        tensor(0.6931)
     """
     if token_weights is None and softcap is None and workspace_bytes is None and vocab_group is None:
         loss = small.shortcut(hidden, weight, bias, labels, reduction, ignore_index, label_smoothing, z_loss)
@@ -70,7 +80,7 @@ def linear_cross_entropy(
 
 
 def logits_cross_entropy(logits: Tensor, labels: Tensor, token_weights: Tensor, ignore_index: int) -> Tensor:
-    """The weighted sum, from finished logits [..., V]."""
+    """Return the weighted sum, from finished logits [..., V]."""
     check_tokens(logits, labels, token_weights)
     settings = checked_settings(logits, None, None, "sum", ignore_index, 0.0, 0.0, None, None)
     return differentiable_loss(logits, None, None, labels, token_weights, settings)
@@ -86,15 +96,9 @@ def _sharded_loss(
     options: tuple[Any, ...],
     vocab_group: GroupLike,
 ) -> Tensor:
-    def check(operands: Operands) -> tuple[None, Settings, dict[str, Any]]:
+    with checked_head(hidden, weight, bias, vocab_group, options) as (head, metadata):
         check_tensor("weight", weight)
-        check_tokens(operands.hidden, labels, token_weights)
+        check_tokens(head.hidden, labels, token_weights)
         weights = () if token_weights is None else as_bytes(token_weights).numpy(force=True)
-        return (
-            None,
-            checked_settings(*operands, *options),
-            {"labels": labels.long().numpy(force=True), "token_weights": weights},
-        )
-
-    _, head = agree_on_head(hidden, weight, bias, vocab_group, check)
-    return head.loss(head.operands.hidden, labels, token_weights)
+        metadata.same_data.update(labels=labels.long().numpy(force=True), token_weights=weights)
+    return head.loss(head.hidden, labels, token_weights)

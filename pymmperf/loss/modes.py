@@ -1,7 +1,7 @@
 """The five normalisations, each as a weight for every token and a share of a denominator."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 import numpy.typing as npt
@@ -12,7 +12,8 @@ from pymmperf.context_parallel.documents import DUMMY_MARK, document_bounds, shi
 from pymmperf.ops.checks import IntArray, Integers, as_int, check_choice, check_tensor
 from pymmperf.ops.cross_entropy.arguments import check_label_dtype, is_dtensor
 
-MODES = ("micro_batch_mean", "sample_mean", "token_sum", "token_mean", "sqrt_weighted")
+LossMode = Literal["micro_batch_mean", "sample_mean", "token_sum", "token_mean", "sqrt_weighted"]
+MODES = get_args(LossMode)
 GLOBAL_MODES = ("token_mean", "sqrt_weighted")
 """Those whose denominator spans the data-parallel ranks even when none is given."""
 

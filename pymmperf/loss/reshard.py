@@ -1,19 +1,19 @@
-"""Dealing the labelled tokens evenly over the context-parallel ranks, so that all do the same work in the head."""
+"""Spreading the labelled tokens evenly over the context-parallel ranks, so that all do the same work in the head."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pymmperf.context_parallel.sharding import SequenceSharding
-from pymmperf.distributed import Route
+from pymmperf.distributed.exchange import ExchangePlan
 from pymmperf.ops.checks import IntArray
 from pymmperf.ops.rank_table.greedy import dist_sort
 
 
-def deal_tokens(
+def reshard_tokens(
     hidden: Tensor, tokens: IntArray, sharding: SequenceSharding, destinations: IntArray | None = None
 ) -> tuple[Tensor, IntArray]:
-    """The rows [k, H] of the `tokens` that this rank is dealt, and which tokens they are. Differentiable.
+    """Return the rows [k, H] of the `tokens` that this rank is assigned, and which tokens they are. Differentiable.
 
     Args:
         hidden: this rank's shard, [..., its tokens, H]. It needs a gradient on all ranks or on none.
@@ -23,16 +23,16 @@ def deal_tokens(
     """
     group = sharding.group
     samples, positions = np.divmod(tokens, max(sharding.length, 1))
-    owners, offsets = (of_position[positions] for of_position in sharding._division.places())
+    owners, offsets = (of_position[positions] for of_position in sharding.division.places())
     order = np.argsort(owners, kind="stable")
     tokens, owners, rows = tokens[order], owners[order], (samples * hidden.shape[-2] + offsets)[order]
     destinations = _even_destinations(owners, group.size()) if destinations is None else destinations[order]
 
-    # An item of the route is a run of tokens that share an owner and a destination.
+    # An item of the plan is a run of tokens that share an owner and a destination.
     firsts = np.flatnonzero(np.diff(owners * group.size() + destinations, prepend=-1))
-    route = Route(owners[firsts], destinations[firsts], group)
+    plan = ExchangePlan(owners[firsts], destinations[firsts], group)
     own = hidden.flatten(0, -2).index_select(0, torch.from_numpy(rows[owners == group.rank()]).to(hidden.device))
-    return route.send(own, np.diff(firsts, append=len(tokens))), tokens[destinations == group.rank()]
+    return plan.dispatch([own], [np.diff(firsts, append=len(tokens))])[0], tokens[destinations == group.rank()]
 
 
 def _even_destinations(sorted_owners: IntArray, ranks: int) -> IntArray:

@@ -51,14 +51,14 @@ def test_shards_and_their_gradients_follow_the_definition(backend, on_each_rank)
 
 
 @pytest.mark.parametrize("before", [(), (1,), (3,), (7, 11)], ids=str)
-def test_blocks_are_cut_and_joined_by_every_path(backend, on_each_rank, before):
+def test_blocks_are_made_and_joined_by_every_path(backend, on_each_rank, before):
     for length, ranks, options, rng in random_orders(60):
-        division, dim = on_each_rank(length, ranks, **options)[0]._division, len(before)
+        division, dim = on_each_rank(length, ranks, **options)[0].division, len(before)
         whole = torch.randn(*before, length, 4)[..., :: rng.choice([1, 2])]
         shards = [take_positions(whole, positions, dim) for positions in shard_positions(length, ranks, **options)]
         blocks, scale = torch.cat([shard.flatten() for shard in shards]), rng.choice([1.0, 0.5])
-        assert_same_bits(division.cut(whole, dim, backend), blocks)
-        assert_same_bits(division.join(blocks, whole.shape, dim, scale, backend), whole * scale)
+        assert_same_bits(division.to_blocks(whole, dim, backend), blocks)
+        assert_same_bits(division.from_blocks(blocks, whole.shape, dim, scale, backend), whole * scale)
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4, 8])
@@ -117,6 +117,11 @@ def test_embeddings_and_given_positions_are_cut_on_their_own_dims(on_each_rank):
 )
 def test_key_heads_are_repeated_only_where_groups_are_cut(heads, key_heads, ranks, expected):
     assert divide_heads(heads, key_heads, ranks)[1].sizes.tolist() == expected
+
+
+def test_a_padded_split_and_a_gather_have_second_derivatives():
+    sharding, x = SequenceSharding(3, None, pad_multiple=4), torch.randn(2, 3, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(lambda x: sharding.gather(sharding.split(x, fill=2).sin().cumsum(1)).sin(), x)
 
 
 def test_one_process_needs_no_group():

@@ -99,6 +99,13 @@ def test_bounds_that_differ_are_refused_and_none_is_this_rank_alone():
     sharding = SequenceSharding(12, dist.group.WORLD, order="zigzag", cu_seqlens=[0, 4 + 4 * dist.get_rank(), 12])
     with pytest.raises(ValueError, match="and cu_seqlens, but ranks 0 and 1 differ"):
         sharding.check()
+    for name, values in {
+        "length": (8, 12),
+        "order": ("zigzag", "contiguous"),
+        "cu_seqlens": (None, [0, 4, 12]),
+    }.items():
+        with pytest.raises(ValueError, match=name):
+            SequenceSharding(**{"length": 12, "group": dist.group.WORLD, name: values[dist.get_rank()]}).check()
     SequenceSharding(12, dist.group.WORLD, cu_seqlens=[0, 4, 12]).check()
     assert SequenceSharding(12, None).sizes == [12]
 

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 import pymmperf
 from pymmperf import SequenceSharding, causal_lm_loss, linear_cross_entropy, ragged_all_gather, ragged_split
-from pymmperf.distributed import Route
+from pymmperf.distributed.exchange import ExchangePlan
 from tests.cuda.on_device import (
     assert_follows_one_process,
     assert_same_gradients_and_step,
@@ -56,17 +56,17 @@ def test_ragged_gather_and_split_with_an_empty_rank(device):
 
 
 @on_ranks(2, 4, device=True)
-def test_a_route_from_one_rank_and_back_with_gradients(device):
+def test_an_exchange_from_one_rank_and_back_with_gradients(device):
     rank, ranks, lengths = dist.get_rank(), dist.get_world_size(), [3, 0, 2, 5, 1]
     destinations = [item % ranks for item in range(len(lengths))]
-    route, whole = Route([0] * len(lengths), destinations, dist.group.WORLD), torch.randn(sum(lengths), 3)
+    plan, whole = ExchangePlan([0] * len(lengths), destinations, dist.group.WORLD), torch.randn(sum(lengths), 3)
     own = whole[: 0 if rank else None]
     x = own.to(device).requires_grad_()
-    arrived, tags = route.send_all([x, own.to(device, torch.int16)], [lengths] * 2)
+    arrived, tags = plan.dispatch([x, own.to(device, torch.int16)], [lengths] * 2)
     expected = torch.cat(whole.split(lengths)[rank::ranks])
     torch.testing.assert_close(from_device((arrived, tags), device), (expected, expected.to(torch.int16)))
 
-    (back,) = route.send_back_all([arrived.sin() * (rank + 1)], [lengths])
+    (back,) = plan.combine([arrived.sin() * (rank + 1)], [lengths])
     gain = (torch.tensor(destinations) + 1).repeat_interleave(torch.tensor(lengths))[: len(own), None]
     found = back, *torch.autograd.grad(back.sum(), x)
     torch.testing.assert_close(from_device(found, device), (own.sin() * gain, own.cos() * gain))

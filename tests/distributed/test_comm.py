@@ -13,7 +13,7 @@ import pymmperf
 from pymmperf.distributed import collectives
 from pymmperf.distributed import metadata as metadata_module
 from pymmperf.distributed.exchange import ExchangePlan
-from pymmperf.distributed.groups import separate_group, timeout_of
+from pymmperf.distributed.groups import SOLO, separate_group, timeout_of
 from pymmperf.distributed.metadata import all_gather_metadata
 from pymmperf.distributed.tensor_meta import main_device
 from pymmperf.distributed.transfers import Transfers
@@ -88,6 +88,15 @@ def test_cpu_tensors_cross_a_group_that_carries_only_an_accelerators(monkeypatch
         results = collectives.all_gather_equal(x, group), collectives.all_to_all_flat(x, [1, 2], [1, 4], group)
     assert [(result.shape, result.is_cpu) for result in results] == [((2, 3), True), ((5,), True)]
     assert [given.device.type for call in fake_dist.method_calls for given in call.args[:2]] == ["meta"] * 4
+
+
+def test_a_sum_is_staged_through_the_device_that_the_group_carries(monkeypatch):
+    staged, x = torch.tensor([1.0, 2.0]), mock.Mock(device=torch.device("meta"))
+    x.detach().to.return_value = staged
+    monkeypatch.setattr(collectives.dist, "all_reduce", lambda carried, group: carried.mul_(2))
+    collectives.all_reduce_sum(x, SOLO)
+    x.detach().to.assert_called_once_with(torch.device("cpu"))
+    assert x.copy_.call_args.args[0].tolist() == [2, 4]
 
 
 def test_mixed_tensors_meet_on_the_accelerator():

@@ -127,6 +127,9 @@ def test_one_ranks_fault_raises_on_both():
         ([1], {}, TypeError, "rank 1 .* must be a tensor"),
         (good, {"gradient": "slice"}, ValueError, "gradient is sum on rank 0 .* slice on rank 1"),
         (good, {"gradient": "mean"}, ValueError, "rank 1 .* gradient must be 'sum' or 'slice'"),
+        (good, {"side": "left"}, ValueError, "side is right on rank 0 .* left on rank 1"),
+        (good, {"fill": 2}, ValueError, "fill is 0 on rank 0 .* 2 on rank 1"),
+        (good, {"side": "lfet"}, ValueError, "rank 1 .* side must be"),
         (good.long(), {"pad_dim": 1, "fill": 0.5}, ValueError, "rank 1 .* fill=0.5 cannot be stored"),
     ]
     for x, options, kind, pattern in faults:
@@ -143,6 +146,14 @@ def test_one_ranks_fault_raises_on_both():
     ]:
         with pytest.raises(ValueError, match=pattern):
             ragged_split(good, **options)
+
+
+@on_ranks(2)
+def test_a_gather_has_a_second_derivative():
+    rank, x = dist.get_rank(), torch.full((1 + dist.get_rank(), 2), 3.0, requires_grad=True)
+    loss = ragged_all_gather(x).tensor.pow(3).sum() * (rank + 1)
+    (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
+    assert (gradient == 3 * 27).all() and (torch.autograd.grad(gradient.sum(), x)[0] == 3 * 18).all()
 
 
 def test_without_torch_distributed():

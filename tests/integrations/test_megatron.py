@@ -93,3 +93,16 @@ def test_states_keep_their_changes_and_survive_errors():
     assert (mpu.get_context_parallel_world_size(), mpu.get_pipeline_model_parallel_rank()) == (1, 7)
     assert mpu.get_virtual_pipeline_model_parallel_world_size() == 2
     mpu.destroy_model_parallel()
+
+
+@on_ranks(4)
+def test_options_that_differ_or_are_misspelt_raise_on_all_ranks():
+    layouts, is_odd = ModuleLayouts({"text_decoder": {}, "image_encoder": {}}), dist.get_rank() == 2
+    for name in ("create_gloo_process_groups", "create_glue_process_groups"):
+        with pytest.raises(ValueError, match=f"{name} is None on rank 0 of the group, but False on rank 2"):
+            bind_megatron(layouts, **{name: False} if is_odd else {})
+    with (
+        layouts.use("image_encoder" if is_odd else "text_decoder"),
+        pytest.raises(RuntimeError, match=r"rank 2 .* outside layouts\.use"),
+    ):
+        bind_megatron(layouts)

@@ -252,6 +252,12 @@ def test_bad_layouts_raise_on_all_ranks():
     ]:
         with pytest.raises(ValueError, match=pattern):
             ModuleLayouts({"text_decoder": sizes if dist.get_rank() == 2 else {}})
-    with pytest.raises(FileNotFoundError, match=r"rank 1 .*absent\.json"):
+    for order, pattern in (
+        ("dp-tp-cp-pp", "order is tp-cp-dp-pp on rank 0"),
+        ("tp-cp-pd-pp", "rank 2 .* order must name"),
+    ):
+        with pytest.raises(ValueError, match=pattern):
+            ModuleLayouts({"text_decoder": {}}, order=order if dist.get_rank() == 2 else "tp-cp-dp-pp")
+    with pytest.raises(FileNotFoundError, match=r"absent\.json" if dist.get_rank() else r"rank 1 .*absent\.json"):
         ModuleLayouts.from_config("absent.json" if dist.get_rank() else {"text_decoder": {}})
     assert ModuleLayouts.from_config({"model": {"image_encoder": {"tp": 3}}})["image_encoder"].dp == 1

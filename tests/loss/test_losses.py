@@ -1,5 +1,6 @@
 """The causal-LM loss under data and context parallelism."""
 
+from functools import partial
 from itertools import product
 from unittest import mock
 
@@ -11,8 +12,8 @@ import torch.nn.functional as F
 
 import pymmperf
 from pymmperf import SequenceSharding, causal_lm_loss, loss_denominator
-from pymmperf.loss.reshard import deal_tokens
-from pymmperf.loss.vocabulary import AgreedHead
+from pymmperf.loss.reshard import reshard_tokens
+from pymmperf.loss.vocabulary import Head
 from tests.support.grid import grid, mixed_backends, orders
 from tests.support.loss_reference import problem
 from tests.support.parallel_reference import MODES, assert_close, averaged, samples_of, shard_positions, step_loss
@@ -94,14 +95,14 @@ def test_the_matrix_with_four_context_parallel_ranks():
 
 
 @on_ranks(2, 4)
-def test_labels_are_dealt_evenly_and_only_the_surplus_moves():
+def test_labels_are_assigned_evenly_and_only_the_surplus_moves():
     ranks, rank = dist.get_world_size(), dist.get_rank()
     sharding = SequenceSharding(8 * ranks, dist.group.WORLD)
     for counts in ([0, 0, 0, 0], [0, 1, 0, 0], [0, 0, 0, 3], [0, 8, 0, 8], [3, 3, 3, 3], [7, 0, 2, 4], [2, 3, 3, 2]):
         counts = counts[-ranks:]
         hidden, weight, _, labels = problem((1, 8 * ranks), dtype=torch.float64, ignored=0)
         labels[0, (torch.arange(8) >= torch.tensor(counts)[:, None]).flatten()] = -100
-        watch = mock.patch.object(AgreedHead, "loss", autospec=True, side_effect=AgreedHead.loss)
+        watch = mock.patch.object(Head, "loss", autospec=True, side_effect=Head.loss)
         watch_exchange = mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single)
         with mixed_backends(), watch as fused, watch_exchange as exchange:
             loss, logged = causal_lm_loss(sharding.split(hidden), weight, labels, sharding=sharding, shifted=True)
@@ -109,9 +110,9 @@ def test_labels_are_dealt_evenly_and_only_the_surplus_moves():
         gradients = averaged(torch.autograd.grad(loss, (hidden, weight)))
         assert_close([logged, *gradients], [expected, *torch.autograd.grad(expected, (hidden, weight))])
 
-        dealt = len(fused.call_args.args[1])
+        assigned = len(fused.call_args.args[1])
         sent = sum(call.args[1].nbytes for call in exchange.call_args_list) // hidden[0, 0].nbytes
-        assert sum(counts) // ranks <= dealt <= -(-sum(counts) // ranks) and sent == max(0, counts[rank] - dealt)
+        assert sum(counts) // ranks <= assigned <= -(-sum(counts) // ranks) and sent == max(0, counts[rank] - assigned)
 
 
 @on_ranks(2, 4)
@@ -123,7 +124,7 @@ def test_tokens_go_where_they_are_sent_and_their_gradients_come_back():
     )
     tokens = np.array([0, 2, 3, 6, 7, 11, 12])
     destinations = np.minimum(np.arange(7) // (7 // ranks), ranks - 1)
-    rows, arrived = deal_tokens(sharding.split(whole), tokens, sharding, destinations)
+    rows, arrived = reshard_tokens(sharding.split(whole), tokens, sharding, destinations)
     assert rows.flatten().tolist() == arrived.tolist() and sorted(arrived) == tokens[destinations == rank].tolist()
     (gradient,) = averaged(torch.autograd.grad(rows.sum() * (rank + 1) * ranks, whole))
     assert gradient.flatten()[tokens].tolist() == (destinations + 1).tolist() and gradient.count_nonzero() == 7
@@ -181,3 +182,41 @@ def test_one_ranks_fault_is_raised_on_the_whole_grid():
     with pytest.raises(TypeError, match="labels must be a tensor"):
         loss_denominator([None if is_last else labels], mode="token_mean")
     assert causal_lm_loss(**good)[1] > 0
+
+
+@on_ranks(2)
+def test_data_parallel_ranks_with_different_or_misspelt_options_all_raise():
+    hidden, weight, _, labels = problem(ignored=0)
+    differing = {"mode": "sqrt_weighted", "ignore_index": 3, "shifted": True}
+    of_the_loss = {"label_smoothing": 0.1, "z_loss": 0.1, "softcap": 5, "gradient_scale": 2}
+    for call, cases in (
+        (partial(causal_lm_loss, hidden, weight, labels), differing | of_the_loss),
+        (partial(loss_denominator, [labels]), differing),
+    ):
+        for name, value in cases.items():
+            with pytest.raises(ValueError, match=f"within dp_group, {name} is .* on rank 0 .* but {value}"):
+                call(**{"mode": "token_mean"} | ({name: value} if dist.get_rank() else {}))
+        for mode, group in (("token_maen", None), ("Token-Mean", None), ("global", dist.group.WORLD)):
+            with pytest.raises(ValueError, match=f"on rank 1 .* got '{mode}'"):
+                call(mode=mode if dist.get_rank() else "token_mean", dp_group=group)
+    for name in ("sharding", "vocab_group"):
+        with pytest.raises(TypeError, match=f"on rank 1 .* {name} must be a"):
+            causal_lm_loss(hidden, weight, labels, mode="token_mean", **{name: "x" if dist.get_rank() else None})
+    with counted_collectives() as seen, pytest.raises(ValueError, match="got 'sample_maen'"):
+        causal_lm_loss(hidden, weight, labels, mode="sample_maen")
+    assert not seen
+
+
+@on_ranks(2)
+def test_ranks_of_one_sequence_that_differ_on_a_global_denominator_all_raise():
+    hidden, weight, _, labels = problem((1, 8), ignored=0)
+    sharding = SequenceSharding(8, dist.group.WORLD)
+    for states, options in (
+        (sharding.split(hidden), {"sharding": sharding}),
+        (hidden, {"vocab_group": sharding.group}),
+    ):
+        for name, value in (("mode", "sample_mean"), ("denominator", 4)):
+            own = {"mode": "token_mean"} | ({name: value} if dist.get_rank() else {})
+            with pytest.raises(ValueError, match=name):
+                causal_lm_loss(states, weight, labels, **options, **own)
+        assert causal_lm_loss(states, weight, labels, mode="token_mean", **options)[1] > 0

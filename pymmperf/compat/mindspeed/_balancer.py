@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from pymmperf.compat import _host
-from pymmperf.compat._exchange import agree_on_tensors
+from pymmperf.compat._exchange import TensorsInfo, matched_tensors
 from pymmperf.compat.mindspeed._sorting import SORTING_ALGO_FUNC, as_rows, make_table, read_buckets
-from pymmperf.distributed import Route
+from pymmperf.distributed.exchange import ExchangePlan
+from pymmperf.distributed.metadata import all_gather_metadata
 from pymmperf.distributed.ragged import ragged_all_gather
+from pymmperf.integrations.megatron import comparable
 
 PLACES = "balance_data_mapping_index"
 VIDEO_KEYS = {"pixel_values": "pixel_values_videos", "image_grid_thw": "video_grid_thw"}
@@ -55,24 +57,23 @@ class BaseDataBalance(ABC):
         """From what `_split_batch_data` gives, each field's tensors by source rank."""
         group = _host.group("dp") if dp_process_group is None else dp_process_group
         _, table = self._all_gather_data_lengths(data_lengths, group.size(), group)
-        _, buckets = self._rank_table_mapping(self.sorting_algo(table, group.size(), **kwargs), group.rank())
-        owners = as_rows(table)[:, 0]
-        destinations, places = read_buckets(self.sorting_algo, buckets, owners, group.size())
-        route = Route(owners, destinations, group, order=[places, owners])
-
-        def describe() -> tuple[dict[str, Any], Any]:
-            joined = {
+        with all_gather_metadata(group) as metadata:
+            _, buckets = self._rank_table_mapping(self.sorting_algo(table, group.size(), **kwargs), group.rank())
+            owners = as_rows(table)[:, 0]
+            destinations, places = read_buckets(self.sorting_algo, buckets, owners, group.size())
+            given = {
                 name: x if isinstance(x, Tensor) else torch.cat(list(x)) if x else None for name, x in datas.items()
             }
-            return joined, np.transpose(
+            metadata.same["the sorting algorithm"], metadata.info = comparable(self.sorting_algo), TensorsInfo.of(given)
+            metadata.same_data["result of the sorting algorithm"] = destinations, places
+            metadata.sizes = np.transpose(
                 [[1 if isinstance(x, Tensor) else len(item) for item in x] for x in datas.values()]
             )
-
-        tensors, by_rank = agree_on_tensors(group, describe)
-        rows = np.concatenate(by_rank).astype(np.int64).reshape(len(owners), len(tensors)).T
-        self.state_buffer.setdefault(data_type, {})[PLACES] = torch.from_numpy(places[route.received])
-        by_source = [np.bincount(owners[route.received], each[route.received], group.size()) for each in rows]
-        arrived = zip(tensors, route.send_all(list(tensors.values()), list(rows)), by_source, strict=True)
+        tensors, plan = matched_tensors(metadata, given), ExchangePlan(owners, destinations, group, [places, owners])
+        rows = np.concatenate(metadata.all_sizes).reshape(len(owners), len(tensors)).T
+        self.state_buffer.setdefault(data_type, {})[PLACES] = torch.from_numpy(places[plan.received])
+        by_source = [np.bincount(owners[plan.received], each[plan.received], group.size()) for each in rows]
+        arrived = zip(tensors, plan.dispatch(list(tensors.values()), list(rows)), by_source, strict=True)
         return {name: list(x.split(counts.astype(np.int64).tolist())) for name, x, counts in arrived}
 
 

@@ -3,12 +3,14 @@
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pymmperf.compat._exchange import agree_on_tensors
-from pymmperf.distributed import Route
+from pymmperf.compat._exchange import TensorsInfo, matched_tensors
+from pymmperf.distributed.exchange import ExchangePlan
 from pymmperf.distributed.groups import apart_from_ddp, resolve_group
+from pymmperf.distributed.metadata import all_gather_metadata
 from pymmperf.ops.checks import IntArray, first_true
 from pymmperf.ops.rank_table import dist_sort
 
@@ -23,15 +25,18 @@ class EncoderBalanceComm:
         A sender gives away its last rows, and a receiver appends them. On the way back, rows beyond the plan's count
         are padding and are dropped, unless `nopadding`. `skip` moves nothing and gives (input, plan).
         """
-        if transfer is not None:
-            if skip:
-                return input_tensor, transfer
-            matrix, target = _checked_plan(transfer, dist.get_world_size(group))
-            if not matrix.any():
-                return input_tensor if nopadding else input_tensor[: target[dist.get_rank(group)]]
-        group = apart_from_ddp(resolve_group(group))
-        tensors, by_rank = agree_on_tensors(group, lambda: ({"input_tensor": input_tensor}, [len(input_tensor)]))
-        x, counts = tensors["input_tensor"], np.concatenate(by_rank)
+        if transfer is not None and skip:
+            return input_tensor, transfer
+        if transfer is not None and _moves_nothing(transfer):
+            _, target = _checked_plan(transfer, dist.get_world_size(group))
+            return input_tensor if nopadding else input_tensor[: target[dist.get_rank(group)]]
+        with all_gather_metadata(group := apart_from_ddp(resolve_group(group))) as metadata:
+            metadata.same = {"skip": bool(skip), "nopadding": bool(nopadding), "transfer is None": transfer is None}
+            if transfer is not None:
+                matrix, target = _checked_plan(transfer, group.size())
+                metadata.same_data["transfer"] = np.append(matrix, target)
+            metadata.info, metadata.sizes = TensorsInfo.of(given := {"input_tensor": input_tensor}), [len(input_tensor)]
+        x, counts = matched_tensors(metadata, given)["input_tensor"], np.concatenate(metadata.all_sizes)
         if transfer is None:
             matrix, targets = dist_sort(counts)
             return (input_tensor if skip else _move(x, counts, matrix, group)), [matrix.T, targets]
@@ -42,6 +47,13 @@ class EncoderBalanceComm:
                 f"{matrix[rank].sum()}; it should be the plan that the first call returned, or else pass nopadding=True"
             )
         return _move(x[: kept[group.rank()]], kept, matrix, group)
+
+
+def _moves_nothing(transfer: Any) -> bool:
+    try:
+        return not torch.as_tensor(transfer[0]).any()
+    except Exception:  # A malformed plan is reported in the metadata all-gather, where the other ranks are waiting.
+        return False
 
 
 def _checked_plan(transfer: Any, ranks: int) -> tuple[IntArray, IntArray]:
@@ -56,8 +68,8 @@ def _checked_plan(transfer: Any, ranks: int) -> tuple[IntArray, IntArray]:
 
 
 def _move(x: Tensor, counts: IntArray, matrix: IntArray, group: dist.ProcessGroup) -> Tensor:
-    """A route's items are the rows that each rank keeps, followed by those that it gives to each other rank."""
+    """The plan's items are the rows that each rank keeps, followed by those that it gives to each other rank."""
     ranks, (senders, receivers) = np.arange(len(counts)), np.nonzero(matrix)
     owners, is_given = np.append(ranks, senders), np.arange(len(ranks) + len(senders)) >= len(ranks)
     lengths = np.append(counts - matrix.sum(axis=1), matrix[senders, receivers])
-    return Route(owners, np.append(ranks, receivers), group, order=[owners, is_given]).send(x, lengths)
+    return ExchangePlan(owners, np.append(ranks, receivers), group, [owners, is_given]).dispatch([x], [lengths])[0]

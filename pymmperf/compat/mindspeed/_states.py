@@ -5,12 +5,13 @@ import functools
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch.distributed as dist
 
 from pymmperf.compat import _host
+from pymmperf.integrations import megatron
 from pymmperf.integrations.megatron import GROUP_KEYS, State, build_state, snapshot
 from pymmperf.layouts import ModuleLayouts
 from pymmperf.layouts.config import DECODER, STANDARD_MODULES, entries_of
@@ -66,18 +67,11 @@ def stored_state(module: str) -> State:
 
 def change_parallel_state(module: str) -> None:
     """Make the module's stored state the live one."""
-    vars(_host.live_state()).update(stored_state(module))
+    megatron.switch_state(_host.live_state(), stored_state(module))
 
 
-@contextmanager
-def using_state(module: str) -> Iterator[None]:
-    live = _host.live_state()
-    earlier = snapshot(live)
-    change_parallel_state(module)
-    try:
-        yield
-    finally:
-        vars(live).update(earlier)
+def using_state(module: str) -> AbstractContextManager[None]:
+    return megatron.using_state(_host.live_state(), stored_state(module))
 
 
 def initial_megatron_hetero_parallel_wrapper(fn: Callable[..., Any]) -> Callable[..., None]:

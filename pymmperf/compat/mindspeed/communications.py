@@ -1,6 +1,5 @@
 """`mindspeed_mm.models.common.communications`: contiguous split and gather, and the Ulysses exchange."""
 
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,11 +9,12 @@ from torch import Tensor
 from pymmperf._utils.eager import run_eagerly
 from pymmperf.compat import _host
 from pymmperf.compat.mindspeed._packed import hosts_sequence_ends, packed_bounds
-from pymmperf.context_parallel import ulysses
-from pymmperf.context_parallel.division import Division
-from pymmperf.context_parallel.sharding import SequenceSharding
-from pymmperf.distributed.groups import resolve_group
-from pymmperf.distributed.sizes import SizeExchange
+from pymmperf.context_parallel.sharding import Order, SequenceSharding
+from pymmperf.distributed import scatter_gather
+from pymmperf.distributed.division import contiguous_division
+from pymmperf.distributed.groups import SOLO, resolve_group
+from pymmperf.distributed.metadata import Metadata, all_gather_metadata
+from pymmperf.distributed.scatter_gather import Axis
 from pymmperf.distributed.tensor_meta import TensorMeta
 from pymmperf.ops.checks import (
     IntArray,
@@ -28,7 +28,7 @@ from pymmperf.ops.checks import (
 )
 from pymmperf.ops.lengths import near_equal_sizes
 
-_ORDERS = {"ulysses_cp_algo": "contiguous", "megatron_cp_algo": "zigzag", "hybrid_cp_algo": "hybrid"}
+_ORDERS: dict[str, Order] = {"ulysses_cp_algo": "contiguous", "megatron_cp_algo": "zigzag", "hybrid_cp_algo": "hybrid"}
 
 
 def cal_split_sizes(dim_size: int, world_size: int) -> list[int]:
@@ -55,30 +55,32 @@ def _checked_sizes(name: str, sizes: Integers, group: dist.ProcessGroup) -> IntA
     return array
 
 
-def _shard_sizes(x: Tensor, dim: int, sizes: Integers | None, group: dist.ProcessGroup) -> IntArray:
-    """Every rank's length along `dim`: given, exchanged, or if `configure` says so, taken as equal."""
+def _size_exchange(sizes: Integers | None, group: dist.ProcessGroup) -> Metadata:
+    """Sizes that are not given are exchanged, unless `configure` says to take them as equal."""
+    return all_gather_metadata(group if sizes is None and _host.settings.check_sizes else SOLO)
+
+
+def _shard_sizes(metadata: Metadata, dim: int, sizes: Integers | None, group: dist.ProcessGroup) -> list[int]:
+    """Return every rank's length along `dim`. The metadata holds each rank's shape, or only this rank's."""
     if sizes is not None:
-        array = _checked_sizes("gather_sizes", sizes, group)
-        if array[group.rank()] != _length(x, dim):
-            raise ValueError(
-                f"gather_sizes is {array.tolist()}, but rank {group.rank()} has {_length(x, dim)} along dim {dim}"
-            )
-        return array
-    if not _host.settings.check_sizes or group.size() == 1:
-        return np.full(group.size(), _length(x, dim))
-
-    def describe() -> tuple[Any, list[int]]:
-        length = _length(x, dim)
-        return TensorMeta.of(x, *range(x.dim())), [length, *np.delete(x.shape, dim)]
-
-    gathered = SizeExchange(group).gather_with_form(describe)
-    gathered.agreed(str, "input_")
-    shapes = np.stack(gathered.values)
-    if (shapes[:, 1:] != shapes[0, 1:]).any():
+        array, length = _checked_sizes("gather_sizes", sizes, group), metadata.all_sizes[0][dim]
+        if array[group.rank()] != length:
+            raise ValueError(f"gather_sizes is {array.tolist()}, but rank {group.rank()} has {length} along dim {dim}")
+        return array.tolist()
+    if len(metadata.all_sizes) == 1:
+        return [int(metadata.all_sizes[0][dim])] * group.size()
+    metadata.assert_same("input_", str)
+    shapes = np.stack(metadata.all_sizes)
+    if ((others := np.delete(shapes, dim, axis=1)) != others[0]).any():
         raise ValueError(
-            f"the ranks' tensors may differ only along dim {dim}, but their other sizes are {shapes[:, 1:].tolist()}"
+            f"the ranks' tensors may differ only along dim {dim}, but their other sizes are {others.tolist()}"
         )
-    return shapes[:, 0]
+    return shapes[:, dim].tolist()
+
+
+def _describe(metadata: Metadata, x: Tensor) -> None:
+    check_tensor("input_", x)
+    metadata.info, metadata.sizes = TensorMeta.of(x, *range(x.dim())), x.shape
 
 
 @run_eagerly
@@ -108,9 +110,12 @@ def gather_forward_split_backward(
 ) -> Tensor:
     """All ranks' slices, joined. The gradient is this rank's part."""
     group = resolve_group(process_group)
-    sizes = _shard_sizes(input_, dim, gather_sizes, group)
-    sharding = SequenceSharding(int(sizes.sum()), group, sizes=sizes)
-    return sharding.gather(input_, dim=dim, gradient_scale=_scale(grad_scale, group.size()))
+    with _size_exchange(gather_sizes, group) as metadata:
+        _describe(metadata, input_)
+        dim, scale = wrap_dim(dim, input_.dim()), _scale(grad_scale, group.size())
+        metadata.same.update(dim=dim, grad_scale=grad_scale or "none")
+    axis = Axis(dim, contiguous_division(*_shard_sizes(metadata, dim, gather_sizes, group)), group)
+    return scatter_gather.gather(input_, axis, sum_gradient=False, gradient_scale=scale)
 
 
 def _gather(input_: Tensor, pg: Any, dim: int = -1, gather_size: Integers | None = None) -> Tensor:
@@ -126,25 +131,26 @@ def all_to_all(
     scatter_sizes: Integers | None = None,
     gather_sizes: Integers | None = None,
 ) -> Tensor:
-    """Cut `scatter_dim` among the ranks, by default near-equally, and join what arrives on `gather_dim`."""
+    """Split `scatter_dim` among the ranks, by default near-equally, and join what arrives on `gather_dim`."""
     group = resolve_group(process_group)
-    gathered, length = _shard_sizes(input_, gather_dim, gather_sizes, group), _length(input_, scatter_dim)
-    if (scatter_dim := scatter_dim % input_.dim()) == (gather_dim := gather_dim % input_.dim()):
-        raise ValueError(f"scatter_dim and gather_dim must differ, but both are {scatter_dim}")
-    scattered = (
-        near_equal_sizes(length, group.size())
-        if scatter_sizes is None
-        else _checked_sizes("scatter_sizes", scatter_sizes, group)
+    with _size_exchange(gather_sizes, group) as metadata:
+        _describe(metadata, input_)
+        if (scatter_dim := wrap_dim(scatter_dim, input_.dim())) == (gather_dim := wrap_dim(gather_dim, input_.dim())):
+            raise ValueError(f"scatter_dim and gather_dim must differ, but both are {scatter_dim}")
+        length, given = input_.shape[scatter_dim], scatter_sizes
+        scattered = (
+            near_equal_sizes(length, group.size()) if given is None else _checked_sizes("scatter_sizes", given, group)
+        )
+        if scattered.sum() != length:
+            raise ValueError(
+                f"scatter_sizes add up to {scattered.sum()}, but input_ has {length} along dim {scatter_dim}"
+            )
+        metadata.same.update(scatter_dim=scatter_dim, gather_dim=gather_dim)
+        metadata.same["scatter_sizes"] = None if given is None else scattered.tolist()
+    gathered = Axis(gather_dim, contiguous_division(*_shard_sizes(metadata, gather_dim, gather_sizes, group)), group)
+    return scatter_gather.all_to_all(
+        input_, Axis(scatter_dim, contiguous_division(*scattered.tolist()), group), gathered
     )
-    if scattered.sum() != length:
-        raise ValueError(f"scatter_sizes add up to {scattered.sum()}, but input_ has {length} along dim {scatter_dim}")
-    scatter, gather = ulysses.Axis(scatter_dim, _division(*scattered)), ulysses.Axis(gather_dim, _division(*gathered))
-    return ulysses.all_to_all(input_, scatter, gather, group)
-
-
-@lru_cache(maxsize=64)
-def _division(*sizes: int) -> Division:
-    return Division.contiguous(np.array(sizes, dtype=np.int64))
 
 
 def _algorithm() -> str:
@@ -154,7 +160,7 @@ def _algorithm() -> str:
 def cp_sharding(length: int, cu_seqlens: Integers | None = None) -> SequenceSharding:
     """Over the live context-parallel group, in the order that `args.context_parallel_algo` names.
 
-    Ring shards are cut by document: those of `cu_seqlens`, or else those that MindSpeed holds for this batch.
+    Ring shards are split by document: those of `cu_seqlens`, or else those that MindSpeed holds for this batch.
     """
     group, algorithm = _host.group("cp"), _algorithm()
     if group.size() > 1:
@@ -165,7 +171,7 @@ def cp_sharding(length: int, cu_seqlens: Integers | None = None) -> SequenceShar
     bounds = packed_bounds(hosts_sequence_ends() if cu_seqlens is None else cu_seqlens)
     length = length if bounds is None else min(length, int(bounds[-1]))  # What follows the last document is padding.
     sharding = SequenceSharding(length, group, order=_ORDERS[algorithm], cu_seqlens=bounds, ulysses_size=ulysses_size)
-    sharding._bounds = None  # They shape the cut. To MindSpeed-MM's losses a packed row is still one sample.
+    sharding.bounds = None  # They shape the shards. To MindSpeed-MM's losses a packed row is still one sample.
     return sharding
 
 

@@ -107,7 +107,9 @@ def all_gather_dp_group(
     is_joined_dim = -dims <= pad_dim < dims and pad_dim % dims == cat_dim % dims
     padded = pad_dim if pads and not (remove_padding and is_joined_dim) else None
     options = cat_dim, padded, pad_token_id or 0, "right", "sum" if sum_gradient else "slice"
-    if (joined := join_ragged(tensor, _host.group("dp", parallel_state), *options)) is None:
+    if (
+        joined := join_ragged(tensor, _host.group("dp", parallel_state), *options, remove_padding=bool(remove_padding))
+    ) is None:
         return None, None
     if remove_padding and joined.widths is not None and len(set(joined.widths)) > 1:
         raise ValueError(
@@ -124,7 +126,7 @@ def split_tensor_dp_group(
     all_lens: Any = None,
     parallel_state: dict[str, Any] | None = None,
 ) -> Tensor | None:
-    """This rank's piece, of `chunk_seq_lens` or as `torch.chunk` cuts; then `all_lens` trims `pad_dim`."""
+    """This rank's piece, of `chunk_seq_lens` or as `torch.chunk` splits; then `all_lens` trims `pad_dim`."""
     if tensor is None:
         return None
     check_tensor("tensor", tensor)

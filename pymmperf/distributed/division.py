@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,21 +34,19 @@ class Division:
         held = int(runs[:, 3].sum())
         self._repeats_rows, self._has_padding = held > length, held < sizes.sum()
         in_order = np.array_equal(runs[:, 2], starts_of(runs[:, 3]))
-        self._is_plain_cut = in_order and not self._repeats_rows and not self._has_padding
+        self._is_plain_split = in_order and not self._repeats_rows and not self._has_padding
         self._tables: dict[tuple[str, int], Tensor] = {}
 
-    @classmethod
-    def contiguous(cls, sizes: IntArray) -> "Division":
-        runs = np.stack([np.arange(len(sizes)), np.zeros_like(sizes), starts_of(sizes), sizes], axis=1)
-        return cls(int(sizes.sum()), sizes, runs[sizes > 0])
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Division.__init__(self, state["length"], state["sizes"], state["runs"])  # The rest varies with the release.
 
     @cached_property
     def evened(self) -> "Division":
-        """With every shard padded at its end to the longest, as an all-gather needs them."""
+        """The same division with every shard padded at its end to the longest, as an all-gather needs."""
         return Division(self.length, np.full_like(self.sizes, self.sizes.max()), self.runs)
 
     def places(self) -> tuple[IntArray, IntArray]:
-        """For each row of the whole, its rank and its row there."""
+        """Return, for each row of the whole, its rank and its row there."""
         ranks, offsets, starts, lengths = self.runs[np.argsort(self.runs[:, 2])].T
         return np.repeat(ranks, lengths), np.repeat(offsets - starts, lengths) + np.arange(self.length)
 
@@ -55,31 +54,33 @@ class Division:
         return copy_segments(whole, self._own_table(rank), dim, 1, [int(self.sizes[rank])], fill, scale, False, backend)
 
     def place_shard(self, shard: Tensor, rank: int, dim: int, scale: float, backend: str) -> Tensor:
-        """A whole that is 0 in the rows of other ranks."""
+        """Return a whole that is 0 in the rows of other ranks."""
         return copy_segments(shard, self._own_table(rank), dim, 1, [self.length], 0, scale, True, backend)
 
-    def cut(self, whole: Tensor, dim: int, backend: str) -> Tensor:
-        """The blocks, padded with 0, in at most one pass. They may share the memory of `whole`."""
+    def to_blocks(self, whole: Tensor, dim: int, backend: str) -> Tensor:
+        """Return the blocks, padded with 0, in at most one pass. They may share the memory of `whole`."""
         slabs, row = math.prod(whole.shape[:dim]), math.prod(whole.shape[dim + 1 :])
         rows = slabs * int(self.sizes.sum())
-        if self._is_plain_cut and slabs == 1:
+        if self._is_plain_split and slabs == 1:
             return whole.reshape(-1)
         if self._suits_table(slabs) and (whole.is_contiguous() or len(self.runs) > 2 * len(self.sizes)):
             source = whole.reshape(slabs * self.length, row)
-            return copy_segments(source, self._table("cut", slabs), 0, 1, [rows], 0, 1.0, False, backend).view(-1)
+            return copy_segments(source, self._table("to_blocks", slabs), 0, 1, [rows], 0, 1.0, False, backend).view(-1)
         blocks = whole.new_zeros(rows * row) if self._has_padding else whole.new_empty(rows * row)
         for in_whole, in_block in self._run_views(whole, blocks, dim):
             in_block.copy_(in_whole)
         return blocks
 
-    def join(self, blocks: Tensor, shape: Sequence[int], dim: int, scale: float, backend: str) -> Tensor:
-        """The whole, of that `shape`, times `scale`, in at most one pass. Copies of a row add up."""
+    def from_blocks(self, blocks: Tensor, shape: Sequence[int], dim: int, scale: float, backend: str) -> Tensor:
+        """Return the whole, of that `shape`, times `scale`, in at most one pass. Copies of a row add up."""
         slabs, row = math.prod(shape[:dim]), math.prod(shape[dim + 1 :])
-        if self._is_plain_cut and slabs == 1 and scale == 1:
+        if self._is_plain_split and slabs == 1 and scale == 1:
             return blocks.view(shape)
         if self._suits_table(slabs):
             source, rows = blocks.view(slabs * int(self.sizes.sum()), row), slabs * self.length
-            return copy_segments(source, self._table("join", slabs), 0, 1, [rows], 0, scale, False, backend).view(shape)
+            return copy_segments(
+                source, self._table("from_blocks", slabs), 0, 1, [rows], 0, scale, False, backend
+            ).view(shape)
         if self._repeats_rows:
             total = blocks.new_zeros(shape, dtype=torch.promote_types(blocks.dtype, torch.float32))
             for in_whole, in_block in self._run_views(total, blocks, dim):
@@ -94,7 +95,7 @@ class Division:
         return whole
 
     def block_sizes(self, shape: Sequence[int], dim: int) -> list[int]:
-        """The elements of each block, for tensors of that `shape` but for `dim`."""
+        """Return the elements of each block, for tensors of that `shape` but for `dim`."""
         return (self.sizes * math.prod(with_rows(shape, dim, 1))).tolist()
 
     def _suits_table(self, slabs: int) -> bool:
@@ -112,13 +113,21 @@ class Division:
         return self._tables["own", rank]
 
     def _table(self, direction: str, slabs: int) -> Tensor:
-        """Between the rows of all slabs of the whole and the rows of all blocks."""
+        """Return the table between the rows of all slabs of the whole and the rows of all blocks."""
         if (direction, slabs) not in self._tables:
             ranks, offsets, starts, lengths = self.runs.T
             slab = np.arange(slabs)[:, None]
             in_whole = (slab * self.length + starts).ravel()
             in_blocks = (slabs * starts_of(self.sizes)[ranks] + slab * self.sizes[ranks] + offsets).ravel()
-            sources, targets = (in_whole, in_blocks) if direction == "cut" else (in_blocks, in_whole)
+            sources, targets = (in_whole, in_blocks) if direction == "to_blocks" else (in_blocks, in_whole)
             table = np.stack([sources, targets, np.tile(lengths, slabs)], axis=1)
             self._tables[direction, slabs] = torch.from_numpy(table[np.argsort(targets, kind="stable")])
         return self._tables[direction, slabs]
+
+
+@lru_cache(maxsize=64)
+def contiguous_division(*lengths: int) -> Division:
+    """Give each rank the next so many rows. Equal divisions are shared, and so are their tables."""
+    sizes = np.array(lengths, dtype=np.int64)
+    runs = np.stack([np.arange(len(sizes)), np.zeros_like(sizes), starts_of(sizes), sizes], axis=1)
+    return Division(int(sizes.sum()), sizes, runs[sizes > 0])
