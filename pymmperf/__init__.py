@@ -6,9 +6,10 @@ from pymmperf.balance.encoder import balance_encoder
 from pymmperf.balance.encoder.spec import EncoderSpec
 from pymmperf.balance.report import BalanceReport
 from pymmperf.balance.rows import Rows
-from pymmperf.balance.samples import balance_samples
+from pymmperf.balance.samples import SampleBalancer, balance_samples
 from pymmperf.balance.samples.media import Media
 from pymmperf.context_parallel.batch import shard_batch
+from pymmperf.context_parallel.documents import Documents, find_documents
 from pymmperf.context_parallel.sharding import SequenceSharding
 from pymmperf.context_parallel.ulysses import ulysses_attention
 from pymmperf.distributed.ragged import ragged_all_gather, ragged_split
@@ -29,6 +30,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BalanceReport",
     "CostModel",
+    "Documents",
     "EncoderSpec",
     "Media",
     "Modality",
@@ -36,6 +38,7 @@ __all__ = [
     "ModuleLayouts",
     "Plan",
     "Rows",
+    "SampleBalancer",
     "SequenceSharding",
     "Tower",
     "active_backend",
@@ -43,6 +46,7 @@ __all__ = [
     "balance_samples",
     "bind_megatron",
     "causal_lm_loss",
+    "find_documents",
     "linear_cross_entropy",
     "loss_denominator",
     "pad_segments",

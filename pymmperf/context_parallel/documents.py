@@ -22,7 +22,12 @@ _FLASH_FIELDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k
 
 
 class Documents(NamedTuple):
-    """Where a batch's documents begin, on the host."""
+    """Where a batch's documents begin, on the host.
+
+    Example:
+        >>> pymmperf.find_documents({"input_ids": torch.ones(1, 3), "attention_mask": torch.tensor([[1, 1, 0]])})
+        Documents(bounds=array([0, 3]), is_real=array([[ True,  True, False]]))
+    """
 
     bounds: IntArray
     """Increasing, from 0 to rows * tokens, with every row's end. Padding lies in the document before it, or else in
@@ -65,8 +70,10 @@ def find_documents(
     Example:
         >>> batch = {"input_ids": torch.ones(1, 6), "position_ids": torch.tensor([[0, 1, 2, 0, 1, 0]])}
         >>> batch["attention_mask"] = torch.tensor([[1, 1, 1, 1, 1, 0]])
-        >>> find_documents(batch).bounds.tolist(), find_documents(batch, attention="sdpa").bounds.tolist()
-        ([0, 3, 6], [0, 6])
+        >>> pymmperf.find_documents(batch).bounds.tolist()
+        [0, 3, 6]
+        >>> pymmperf.find_documents(batch, attention="sdpa").bounds.tolist()
+        [0, 6]
     """
     if attention is not None:
         check_choice("attention", attention, ("sdpa", "flash"))

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import random
+import re
 import threading
 from collections import UserDict
 
@@ -16,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 import pymmperf
 from pymmperf import CostModel, Media, Rows, balance_samples
 from pymmperf.balance.samples.schedule import as_given, plan_schedule
+from pymmperf.distributed.groups import SOLO
 from tests.support.grid import from_all_ranks
 from tests.support.helpers import gradients
 from tests.support.ranks import counted_collectives, on_ranks
@@ -338,6 +340,47 @@ def test_the_prefetching_thread_ends_and_reads_only_so_far():
 def test_bad_options(options, pattern):
     with pytest.raises(ValueError, match=pattern):
         list(balance_samples([text([1])], **options))
+
+
+@on_ranks(2)
+def test_ranks_whose_options_differ_all_name_them():
+    for options in [
+        {"batches_per_step": 2},
+        {"token_ids": {"image": 3}},
+        {"costs": {"text": CostModel(quadratic=1)}},
+        {"media": {"cloud": Media(fields={"xyz": Rows()})}},
+        {"fields": {"x": "batch"}, "fill": {"input_ids": 3}},
+        {"side": "left", "pad_to_multiple": 8, "filler": False, "tolerance": 0.5},
+    ]:
+        with pytest.raises(ValueError, match="on rank 1") as caught:
+            next(balance_samples([text([2])], **(options if dist.get_rank() else {})))
+        assert set(re.findall(r"(\w+)=", str(caught.value))) == set(options)
+    alike = [
+        {"fill": {"a": 0, "b": 1}, "pad_to_multiple": 2, "prefetch": 1},
+        {"fill": {"b": 1.0, "a": 0}, "pad_to_multiple": np.int64(2)},
+    ][dist.get_rank()]
+    assert lengths_in(balance_samples([text([2])], costs={"text": lambda sizes: sizes}, **alike)) == [[2]]
+
+
+@pytest.mark.parametrize(
+    "options, kind, pattern",
+    [
+        ({"side": "lft"}, ValueError, "got 'lft'"),
+        ({"prefetch": -1}, ValueError, "prefetch must be at least 0"),
+        ({"micro_batchsize": 2}, TypeError, "unexpected keyword argument 'micro_batchsize'"),
+        ({"batches": 5}, TypeError, "batches must be an iterable"),
+    ],
+)
+@on_ranks(2)
+def test_one_ranks_invalid_option_raises_on_all_at_the_first_exchange(options, kind, pattern):
+    with counted_collectives() as counts:
+        balancer = balance_samples(**{"batches": [text([2])]} | (options if dist.get_rank() else {}))
+    assert not counts
+    for _ in range(2):
+        with pytest.raises(kind, match=f"on rank 1 of the group: .*{pattern}"):
+            next(iter(balancer))
+    with pytest.raises(kind, match=pattern):
+        balance_samples(**{"batches": [text([2])]} | options, group=SOLO)
 
 
 def test_schedules_are_valid_and_never_slower_than_the_given_order(backend):
