@@ -19,14 +19,14 @@ from bench.harness import Case
 from bench.rank_table import heapq_greedy
 from bench.ranks import OnRanks
 from pymmperf.balance.encoder import EncoderBalancer
-from pymmperf.balance.encoder.call import Call
-from pymmperf.balance.encoder.inputs import InputForms, read_items
-from pymmperf.balance.encoder.placement import Placement
-from pymmperf.balance.encoder.runner import Runner
+from pymmperf.balance.encoder.call import EncoderCall
+from pymmperf.balance.encoder.inputs import CallInfo, InputMetas, read_items
+from pymmperf.balance.encoder.runner import EncoderRunner
+from pymmperf.balance.plans import Assignment, Items, Placement, assign_by_cost
 from pymmperf.balance.samples.schedule import as_given, plan_schedule
 from pymmperf.cli.patches import PatchGrid
 from pymmperf.distributed.groups import separate_group
-from pymmperf.integrations.transformers.qwen import describe_vision_encoder, patch_width
+from pymmperf.integrations.transformers.models.qwen import describe_vision_encoder, patch_width
 
 _STEPS, _IMAGES_PER_RANK = 8, 4
 _JOB_SIZES, _ITEMS_PER_RANK = (1024, 4096, 16384), 16
@@ -40,11 +40,11 @@ def cases(size_lists: dict[str, np.ndarray]) -> Iterator[tuple[str, Callable[[],
         yield f"sample planning by job size {name}", partial(_scaling_case, _sample_planning, patches)
 
 
-class _Greedy(Placement):
+def _assign_greedily(placement: Placement, items: Items) -> Assignment:
     """The usual longest-first greedy, which ignores owners. It gets the same exchange as the planner."""
-
-    def balanced(self, start: np.ndarray, costs: np.ndarray, sizes: np.ndarray, tolerance: float) -> np.ndarray:
-        return np.array(heapq_greedy(costs.tolist(), self.encoder_count), dtype=np.int64)
+    return Assignment(
+        items.owners, np.array(heapq_greedy(items.costs.tolist(), placement.encoder_count), dtype=np.int64)
+    )
 
 
 class _NoWork(nn.Module):
@@ -67,10 +67,12 @@ def _step_case(pixel_sizes: np.ndarray) -> Case:
     torch.manual_seed(0)
     stock = qwen.Qwen2_5_VisionTransformerPretrainedModel._from_config(config)
     ours, greedy, no_work = copy.deepcopy(stock), copy.deepcopy(stock), _NoWork(config.out_hidden_size)
-    spec = describe_vision_encoder(config)
+    spec, placement = describe_vision_encoder(config), Placement.data_parallel(dist.get_world_size())
     balancers = {
         "balance_encoder": pymmperf.balance_encoder(ours, spec),
-        "greedy": EncoderBalancer(greedy, Runner("greedy", spec, _Greedy.data_parallel(separate_group(None)))),
+        "greedy": EncoderBalancer(
+            greedy, EncoderRunner("greedy", spec, placement, separate_group(None), _assign_greedily)
+        ),
     }
     pymmperf.balance_encoder(no_work, spec)
 
@@ -103,14 +105,17 @@ class _ImaginaryGroup(SimpleNamespace):
 def _encoder_planning(patches: np.ndarray, ranks: int) -> Callable[[], object]:
     """All that a rank does on the host between the size exchange and the payload's, out and back."""
     group: Any = _ImaginaryGroup(size=lambda: ranks, rank=lambda: 0)
-    spec, placement = pymmperf.EncoderSpec(inputs={0: pymmperf.Rows()}, sizes=1), Placement.data_parallel(group)
-    forms, costs = InputForms((None,), (), None), image_sizes.cost(patches).astype(np.float64).view(np.int64)
+    spec, placement = pymmperf.EncoderSpec(inputs={0: pymmperf.Rows()}, sizes=1), Placement.data_parallel(ranks)
+    info = CallInfo(InputMetas((None,), (), None), (False,), {}, None, False)
+    costs = image_sizes.cost(patches).astype(np.float64).view(np.int64)
     tables = np.stack([patches, costs, patches, patches // 4], axis=1).reshape(ranks, -1)
     gathered = list(np.pad(tables, [(0, 0), (1, 0)]))
 
     def plan() -> object:
-        call = Call(spec, placement, forms, read_items(spec, forms, gathered), 0.01)
-        return call.outward, call.homeward.backward(), call.report()
+        items = read_items(spec, (), gathered)
+        call = EncoderCall(spec, placement, group, info, items, assign_by_cost(placement, items))
+        directions = call.exchange._dispatch, call.exchange._combine
+        return [(each.forward._local, each.forward.moved) for each in directions], call.report()
 
     return plan
 

@@ -2,10 +2,12 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch.utils.module_tracker import ModuleTracker
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -25,3 +27,13 @@ def run_eagerly(function: Callable[_Parameters, _Result]) -> Callable[_Parameter
         return disabled(*args, **kwargs)
 
     return wrapper
+
+
+def profiled(phase: str) -> AbstractContextManager[Any]:
+    """Return a range for torch's profiler. Compiled code has none, since the compiler would drop it and warn."""
+    return nullcontext() if torch.compiler.is_compiling() else torch.profiler.record_function(f"pymmperf::{phase}")
+
+
+def is_recomputing() -> bool:
+    """Whether this forward pass is one that activation checkpointing repeats during the backward pass."""
+    return not torch.compiler.is_compiling() and ModuleTracker().is_bw

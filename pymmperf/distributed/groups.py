@@ -3,7 +3,7 @@
 import os
 import warnings
 from datetime import timedelta
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 from weakref import WeakKeyDictionary
 
 import torch
@@ -29,6 +29,19 @@ class _Solo:
 
 
 SOLO: Any = _Solo()
+
+
+class SharedGroup(NamedTuple):
+    """Holds a process group inside a model. A group cannot be copied, so deep copies of the model share it."""
+
+    group: dist.ProcessGroup
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "SharedGroup":
+        return self
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise TypeError("a model that is balanced across ranks cannot be pickled; save its state_dict() instead")
+
 
 GroupLike: TypeAlias = "dist.ProcessGroup | DeviceMesh | None"
 

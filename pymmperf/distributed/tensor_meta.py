@@ -27,6 +27,12 @@ class TensorMeta(NamedTuple):
     def empty(self) -> Tensor:
         return torch.empty([max(n, 0) for n in self.shape], dtype=self.dtype, device=current_device(self.device_type))
 
+    def invalid(self, dim: int, rows: int, width: int = 0) -> Tensor:
+        """Return what a rank that has raised sends instead of its data: NaN, or ones for integers and masks."""
+        empty = self.empty()
+        value = empty.new_full((), torch.nan if empty.is_floating_point() else 1)
+        return value.expand([rows if at == dim else width if n == FREE else n for at, n in enumerate(self.shape)])
+
     def __str__(self) -> str:
         sizes = ", ".join("*" if n == FREE else str(n) for n in self.shape)
         return f"{str(self.dtype).removeprefix('torch.')} [{sizes}] on {self.device_type}"

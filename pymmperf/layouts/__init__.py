@@ -10,10 +10,9 @@ import numpy as np
 import torch.distributed as dist
 from torch import nn
 
-from pymmperf.balance.encoder import EncoderBalancer
-from pymmperf.balance.encoder.placement import Placement
-from pymmperf.balance.encoder.runner import Runner
+from pymmperf.balance.encoder import EncoderBalancer, attach_balancer
 from pymmperf.balance.encoder.spec import EncoderSpec
+from pymmperf.balance.plans import Placement
 from pymmperf.distributed.groups import resolve_group, separate_group
 from pymmperf.distributed.metadata import all_gather_metadata
 from pymmperf.layouts.config import DECODER, read_layouts
@@ -104,8 +103,8 @@ class ModuleLayouts(Mapping[str, Layout]):
         one decoder replica pass the same items. If each module averages its gradients over its own "dp_cp" group,
         they equal one process's.
         """
-        placement = Placement(self.decoder.ranks, self[name].ranks, self._crossing_group)
-        return EncoderBalancer(encoder, Runner(name, spec, placement, tolerance, partial(self.use, name)))
+        placement = Placement(self.decoder.ranks, self[name].ranks)
+        return attach_balancer(encoder, name, spec, placement, self._crossing_group, tolerance, partial(self.use, name))
 
     def _activate(self, layout: Layout) -> None:
         if layout is not self._active:

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from pymmperf import CostModel
 from pymmperf.balance.costs import as_integer_costs
-from pymmperf.integrations.transformers.qwen import describe_vision_encoder
+from pymmperf.integrations.transformers.models.qwen import describe_vision_encoder
 from tests.support.tiny_qwen import PATCH_WIDTH, tiny_model
 
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import pymmperf
 from pymmperf import CostModel, EncoderSpec, Rows
-from pymmperf.balance.encoder.outputs import tensors_in
+from pymmperf._utils.tree import tensors_in
 from tests.support.ranks import counted_collectives, on_ranks
 from tests.support.toy_model import IMAGE_SPEC, ImageEncoder, make_batch, merged
 

@@ -1,18 +1,22 @@
 """`balance_encoder`: share an encoder's items among ranks, and return the features to their owners."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
 from pymmperf._utils.overrides import Override, forward_like
-from pymmperf.balance.encoder.arguments import Parameters, innermost_module
-from pymmperf.balance.encoder.placement import Placement
-from pymmperf.balance.encoder.runner import Runner
+from pymmperf.balance.encoder.arguments import Arguments, Parameters, innermost_module
+from pymmperf.balance.encoder.runner import EncoderRunner
 from pymmperf.balance.encoder.spec import EncoderSpec
+from pymmperf.balance.plans import Placement, assign_by_cost
 from pymmperf.balance.report import BalanceReport
 from pymmperf.distributed.groups import GroupLike, separate_group, warn_if_too_early
+from pymmperf.distributed.metadata import all_gather_metadata
+from pymmperf.ops.rank_table.balance import as_tolerance
 
 _HANDLE = "_pymmperf_balancer"
 
@@ -27,14 +31,63 @@ def balance_encoder(
     result in their loss even if it has no rows. It works inside DDP, FSDP2 and activation checkpointing, provided
     that the encoder's gradients are averaged over the whole group. Applying it again replaces the earlier balancer.
 
+    This makes a process group and all-gathers the options. Each call of the encoder then makes one all-gather of
+    sizes, and if any item moves, one all-to-all each way and one in the backward pass. If the encoder raises on one
+    rank, that rank still sends NaN for the features it owes, so its peers finish the call.
+
     Args:
+        spec: how the encoder's inputs [rows, ...] and outputs divide into items.
         group: a process group or DeviceMesh. The default is all ranks, or this process without torch.distributed.
         tolerance: nothing moves unless the busiest rank gains more than this share.
+
+    Returns:
+        A handle with the reports `last` and `total`, and with `paused()` and `remove()`.
+
+    Raises:
+        TypeError, ValueError: on all ranks, if an option is wrong on one of them or differs between them.
+
+    Example:
+        >>> encoder = torch.nn.Linear(4, 2)
+        >>> balancer = pymmperf.balance_encoder(encoder, pymmperf.EncoderSpec(inputs={0: pymmperf.Rows()}))
+        >>> encoder(torch.ones(3, 4)).shape, balancer.last.items
+        (torch.Size([3, 2]), 3)
     """
     warn_if_too_early("balance_encoder", group)
-    placement = Placement.data_parallel(separate_group(group))
+    own_group = separate_group(group)
     name = type(innermost_module(encoder) if isinstance(encoder, nn.Module) else encoder).__name__
-    return EncoderBalancer(encoder, Runner(name, spec, placement, tolerance))
+    return attach_balancer(encoder, name, spec, Placement.data_parallel(own_group.size()), own_group, tolerance)
+
+
+def attach_balancer(
+    encoder: nn.Module | None,
+    name: str,
+    spec: EncoderSpec,
+    placement: Placement,
+    group: dist.ProcessGroup,
+    tolerance: float,
+    context: Callable[[], AbstractContextManager[Any]] | None = None,
+) -> "EncoderBalancer":
+    """Check the options on all ranks of `group`, and then override the encoder's `forward`."""
+    with all_gather_metadata(group) as metadata:
+        if not isinstance(spec, EncoderSpec):
+            raise TypeError(f"spec must be an EncoderSpec, got {spec!r}")
+        if encoder is not None:
+            if not isinstance(encoder, nn.Module):
+                raise TypeError(f"encoder must be a torch.nn.Module or None, got {type(encoder).__name__}")
+            Parameters.of(encoder, spec.argument_keys)
+        metadata.same = {
+            "all ranks that share an encoder's work need the encoder, but it": "None"
+            if encoder is None
+            else "a module",
+            "tolerance": as_tolerance(tolerance),
+            "spec.split_slices": spec.split_slices,
+        }
+        for part, fields in (("inputs", spec.inputs), ("outputs", spec.output_fields)):
+            metadata.same[f"spec.{part}"] = repr(
+                [(rows.dim, rows.pad_dim, float(rows.fill)) for rows in fields.values()]
+            )
+    assign = partial(assign_by_cost, tolerance=as_tolerance(tolerance))
+    return EncoderBalancer(encoder, EncoderRunner(name, spec, placement, group, assign, context))
 
 
 class _Pauses:
@@ -47,26 +100,16 @@ class _Pauses:
 class EncoderBalancer:
     """What `balance_encoder` returns. It is one override of the encoder's `forward`."""
 
-    def __init__(self, encoder: nn.Module | None, runner: Runner) -> None:
+    def __init__(self, encoder: nn.Module | None, runner: EncoderRunner) -> None:
         self._runner, self._pauses = runner, _Pauses()
         self._overrides: list[Override] = []
-
-        def describe() -> tuple[str, list[int]]:
-            if encoder is None:
-                return "None", []
-            if not isinstance(encoder, nn.Module):
-                raise TypeError(f"encoder must be a torch.nn.Module or None, got {type(encoder).__name__}")
-            self._parameters = Parameters.of(encoder, runner.spec.argument_keys)
-            return "a module", []
-
-        gathered = runner.placement.exchange.gather_with_form(describe)
-        gathered.agreed(str, "all ranks that share an encoder's work need the encoder, but it")
         if encoder is None:
             return
         for module in encoder.modules():
             if _HANDLE in vars(module) and innermost_module(module) is innermost_module(encoder):
                 vars(module)[_HANDLE].remove()
         self._encoder, self._stock_forward = encoder, encoder.forward
+        self._parameters = Parameters.of(encoder, runner.spec.argument_keys)
         forward = forward_like(self._forward, self._stock_forward)
         self._overrides = [Override(encoder, "forward", forward), Override(encoder, _HANDLE, self)]
 
@@ -100,4 +143,4 @@ class EncoderBalancer:
         if self._pauses.count:
             with nullcontext() if self._runner.context is None else self._runner.context():
                 return self._stock_forward(*args, **kwargs)
-        return self._runner.run(self._encoder, self._stock_forward, self._parameters, *args, **kwargs)
+        return self._runner.run(self._encoder, self._stock_forward, Arguments(self._parameters, args, kwargs))

@@ -57,6 +57,9 @@ class Arguments:
         self._names, self._defaults = parameters
         self.args, self.kwargs = list(args), dict(kwargs)
 
+    def emptied(self) -> "Arguments":
+        return Arguments(Parameters(self._names, self._defaults), (), {})
+
     def label(self, key: Key) -> str:
         return self._locate(key)[1] or f"argument {key}"
 

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves  # What FSDP2 itself uses; it has no public name.
 
-from pymmperf.balance.encoder.outputs import label_of, tensors_in
+from pymmperf._utils.tree import tensors_in
+from pymmperf.balance.encoder.outputs import label_of
 
 MAY_MISS_DATACLASSES = torch.__version__ < "2.13"  # 2.7.1 and 2.11 do.
 
@@ -16,6 +17,13 @@ def is_fully_sharded(module: nn.Module) -> bool:
     from torch.distributed.fsdp import FSDPModule
 
     return isinstance(module, FSDPModule)
+
+
+def has_own_collectives(module: nn.Module) -> bool:
+    """Whether sharded parameters (FSDP, DTensor, ZeRO-3) or batch statistics make the module talk to other ranks."""
+    if any(hasattr(p, "device_mesh") or hasattr(p, "ds_id") for p in module.parameters()):
+        return True
+    return any(isinstance(each, nn.SyncBatchNorm) or hasattr(each, "_fsdp_wrapped_module") for each in module.modules())
 
 
 def warn_if_output_is_hidden(encoder: nn.Module, output: Any) -> None:

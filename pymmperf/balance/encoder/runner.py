@@ -1,6 +1,7 @@
-"""Running an encoder's forward between the exchanges, and what is remembered from call to call."""
+"""Running an encoder in three steps (plan, dispatch, combine), and what is remembered from call to call."""
 
 import itertools
+import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -8,178 +9,272 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
-from torch.utils.module_tracker import ModuleTracker
 
-from pymmperf._utils.eager import run_eagerly
-from pymmperf.balance.encoder.arguments import Arguments, Parameters
+from pymmperf._utils.eager import is_recomputing, profiled, run_eagerly
+from pymmperf._utils.tree import Path, map_tensors, tensors_in
+from pymmperf.balance.encoder.arguments import Arguments
 from pymmperf.balance.encoder.backward_scope import BackwardScope
-from pymmperf.balance.encoder.call import Call
-from pymmperf.balance.encoder.fsdp import is_fully_sharded, warn_if_output_is_hidden
-from pymmperf.balance.encoder.inputs import (
-    CallForm,
-    InputForms,
-    agree_on_forms,
-    agree_on_settings,
-    describe_inputs,
-    read_items,
-)
-from pymmperf.balance.encoder.outputs import Leaf, Path, label_of, map_tensors, tensors_in, with_tensors
-from pymmperf.balance.encoder.placement import Placement
+from pymmperf.balance.encoder.call import EncoderCall
+from pymmperf.balance.encoder.fsdp import has_own_collectives, is_fully_sharded, warn_if_output_is_hidden
+from pymmperf.balance.encoder.inputs import CallInfo, InputMetas, agree_on_call, describe_inputs, labels_of, read_items
+from pymmperf.balance.encoder.outputs import Leaf, label_of, with_tensors
 from pymmperf.balance.encoder.spec import EncoderSpec
+from pymmperf.balance.plans import Placement, Planner, assign_by_cost
 from pymmperf.balance.report import Reporting
-from pymmperf.distributed.groups import device_types
-from pymmperf.distributed.sizes import Gathered
+from pymmperf.distributed.groups import SharedGroup, device_types
+from pymmperf.distributed.metadata import all_gather_metadata
 from pymmperf.distributed.tensor_meta import TensorMeta, main_device, needing_gradient
 from pymmperf.ops.checks import IntArray
-from pymmperf.ops.rank_table.balance import as_tolerance
 
-_MOST_CHECKED_KINDS = 1024
+_MAX_REMEMBERED = 1024
 _counters: WeakKeyDictionary[Any, Iterator[int]] = WeakKeyDictionary()
 
 
-class _LeafForm(NamedTuple):
+class Announcement(NamedTuple):
+    """A call whose items an earlier all-gather has carried, so that it needs none of its own."""
+
+    key: Hashable
+    """The same on all ranks, and equal only for calls with the same dtypes, shapes and settings."""
+    sizes: list[IntArray]
+    """Each rank's integers, as `describe_inputs` would give them."""
+
+
+class _LeafInfo(NamedTuple):
     field: int
     tensor: TensorMeta
-    needs_gradient: bool
+    requires_grad: bool
 
 
-class _OutputForm(NamedTuple):
-    leaves: dict[Path, _LeafForm]
+class _OutputInfo(NamedTuple):
+    leaves: dict[Path, _LeafInfo]
     containers: Any
-    """For a pipeline's early stages: the output, with empty tensors."""
+    """The output, with empty tensors."""
+
+    def empty_leaves(self) -> list[Leaf]:
+        return [
+            Leaf(path, field, needing_gradient(meta.empty(), requires_grad))
+            for path, (field, meta, requires_grad) in self.leaves.items()
+        ]
 
 
-class Runner(Reporting):
-    call_type = Call
-
+class EncoderRunner(Reporting):
     def __init__(
         self,
         name: str,
         spec: EncoderSpec,
         placement: Placement,
-        tolerance: float = 0.01,
+        group: dist.ProcessGroup,
+        planner: Planner = assign_by_cost,
         context: Callable[[], AbstractContextManager[Any]] | None = None,
     ) -> None:
         """`context` is open while the encoder runs, forward and backward."""
-        if not isinstance(spec, EncoderSpec):
-            raise TypeError(f"spec must be an EncoderSpec, got {spec!r}")
-        self.spec, self.placement, self.context, self._tolerance = spec, placement, context, as_tolerance(tolerance)
+        self.spec, self.placement, self.planner, self.context = spec, placement, planner, context
+        self._ranks = SharedGroup(group)
         # The number tells two encoders of one class apart.
-        number = next(_counters.setdefault(placement.group, itertools.count(1)))
-        self._name = f"{name} (balancer {number}, tolerance {self._tolerance})"
-        self._devices = sorted(filter(torch.amp.is_autocast_available, {"cpu", *device_types(placement.group)}))
-        self._earlier_forms: InputForms | None = None
-        self._checked_kinds: set[Hashable] = set()
+        self._name = f"{name} (balancer {next(_counters.setdefault(group, itertools.count(1)))})"
+        self._devices = sorted(filter(torch.amp.is_autocast_available, {"cpu", *device_types(group)}))
+        self._earlier_metas: InputMetas | None = None
+        self._announced: dict[Hashable, CallInfo] = {}
+        self._outputs: dict[Hashable, _OutputInfo] = {}
+        self.peers_raise = False
+        """After an exception: whether the other ranks have learnt of it, and so make no further exchange."""
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        return self._ranks.group
+
+    def autocast_dtypes(self) -> tuple[Any, ...]:
+        return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in self._devices)
 
     def run(
-        self, encoder: nn.Module, forward: Callable[..., Any], parameters: Parameters, /, *args: Any, **kwargs: Any
+        self,
+        encoder: nn.Module,
+        forward: Callable[..., Any],
+        arguments: Arguments,
+        announcement: Announcement | None = None,
     ) -> Any:
-        arguments, call, kind, scope = self._begin(encoder, parameters, args, kwargs)
-        with nullcontext() if self.context is None else self.context():
-            output = forward(*arguments.args, **arguments.kwargs)
-        return self._finish(encoder, output, call, kind, scope)
+        call = self.plan(encoder, arguments, announcement)
+        if (output := self._output_without_encoding(call)) is not None:
+            return output
+        try:
+            scope = self.dispatch(call, encoder, arguments)
+            with nullcontext() if self.context is None else self.context():
+                output = forward(*arguments.args, **arguments.kwargs)
+            output, leaves = self._checked_output(call, encoder, output)
+        except Exception as error:
+            self._finish_after_error(call, encoder, error)
+            raise
+        return self.combine(call, output, leaves, scope)
 
     @run_eagerly
-    def _begin(
-        self, encoder: nn.Module, parameters: Parameters, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[Arguments, Call, Hashable, BackwardScope | None]:
-        spec, placement, arguments = self.spec, self.placement, Arguments(parameters, args, kwargs)
-        own = arguments if placement.owner >= 0 else Arguments(parameters, (), {})
-        settings, labels = arguments.settings(spec.argument_keys), [arguments.label(key) for key in spec.inputs]
+    def plan(self, encoder: nn.Module, arguments: Arguments, announcement: Announcement | None = None) -> EncoderCall:
+        """Learn every rank's items, and assign them. Whatever this raises, it raises on all ranks."""
+        with profiled("encoder.plan"):
+            self.peers_raise = True
+            if announcement is not None and announcement.key in self._announced:
+                info, sizes = self._announced[announcement.key], announcement.sizes
+            else:
+                info, sizes = self._gather(encoder, arguments)
+                if announcement is not None and all(map(np.array_equal, sizes, announcement.sizes)):
+                    _remember(self._announced, announcement.key, info)
+            call = self._make_call(info, sizes)
+            self.peers_raise = False
+            return call
 
-        def describe() -> tuple[CallForm, IntArray]:
-            forms, integers = describe_inputs(spec, own)
-            needs_gradient = tuple(getattr(own.get(key), "requires_grad", False) for key in spec.inputs)
-            casts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in self._devices]
-            mode = encoder.training, arguments.switches(), *casts
-            return CallForm(self._name, torch.is_grad_enabled(), forms, needs_gradient, settings, mode), integers
-
-        gathered = placement.exchange.gather_with_form(describe)
-        forms = agree_on_forms(spec, labels, gathered, self._earlier_forms)
-        for name, value in agree_on_settings(spec, gathered).items():
-            if name in settings and settings[name] != value:
-                arguments.set(name, value)
-        needs_gradient = np.any([form.needs_gradient for form in gathered.forms], axis=0).tolist()
-        if any(needs_gradient) and torch.is_grad_enabled() and is_fully_sharded(encoder):
+    def _gather(self, encoder: nn.Module, arguments: Arguments) -> tuple[CallInfo, list[IntArray]]:
+        spec, labels = self.spec, labels_of(self.spec, arguments)
+        with all_gather_metadata(self.group) as metadata:
+            own = arguments if self.placement.owner_of[self.group.rank()] >= 0 else arguments.emptied()
+            metas, sizes = describe_inputs(spec, own)
+            requires_grad = tuple(getattr(own.get(key), "requires_grad", False) for key in spec.inputs)
+            mode = encoder.training, arguments.switches(), self.autocast_dtypes()
+            is_idle = len(sizes) == len(spec.inputs) and not is_training(encoder)
+            metadata.same = {
+                "the encoder that is called": self._name,
+                "torch.is_grad_enabled()": torch.is_grad_enabled(),
+            }
+            metadata.sizes = sizes
+            metadata.info = CallInfo(metas, requires_grad, arguments.settings(spec.argument_keys), mode, is_idle)
+        info = agree_on_call(spec, labels, metadata, self._earlier_metas)
+        if any(info.requires_grad) and torch.is_grad_enabled() and is_fully_sharded(encoder):
             # FSDP2 has seen the inputs already, and orders its backward collectives by this.
-            name = f"under FSDP2, an empty input must require a gradient if others do; requires_grad of {labels}"
-            gathered.agreed(lambda form: list(form.needs_gradient), name)
-        call = self.call_type(
-            spec, placement, forms, read_items(spec, forms, self._by_owner(gathered)), self._tolerance
-        )
-        call.send_inputs(arguments, needs_gradient)
-        scope = None
-        if self.context is not None:
-            # Either may lie on the CPU: parameters that FSDP2 offloads, or inputs that the encoder moves itself.
-            device = main_device([*itertools.islice(encoder.parameters(), 1), *call.received])
-            scope = BackwardScope(self.context, device)
-        modes = frozenset(form.mode for form in gathered.forms)
-        return arguments, call, (forms, *needs_gradient, torch.is_grad_enabled(), modes, call.has_blanks), scope
+            name = f"under FSDP2, an empty input must require a gradient if others do; requires_grad of {labels[:-1]}"
+            metadata.assert_same(name, lambda each: list(each.requires_grad))
+        return info, metadata.all_sizes
 
-    def _by_owner(self, gathered: Gathered) -> list[IntArray]:
+    def _make_call(self, info: CallInfo, sizes: list[IntArray]) -> EncoderCall:
         replicas = self.placement.owners.reshape(len(self.placement.owners), -1).tolist()
         for first, *others in replicas:
             for rank in others:
-                if not np.array_equal(gathered.values[first], gathered.values[rank]):
+                if not np.array_equal(sizes[first], sizes[rank]):
                     raise ValueError(
                         f"ranks {first} and {rank} are one replica of the decoder, so they must give {self._name} "
                         "the same items, but the sizes differ"
                     )
-        return [gathered.values[ranks[0]] for ranks in replicas]
+        items = read_items(self.spec, info.inputs.size_shape, [sizes[ranks[0]] for ranks in replicas])
+        return EncoderCall(self.spec, self.placement, self.group, info, items, self.planner(self.placement, items))
 
     @run_eagerly
-    def _finish(self, encoder: nn.Module, output: Any, call: Call, kind: Hashable, scope: BackwardScope | None) -> Any:
-        anchors = [] if scope is None else [scope.anchor]
-        if self.placement.is_pipelined:
-            # A stage may use neither its inputs nor its output here, yet both have a part in the backward pass.
-            anchors += [x for _, x in tensors_in([call.received, output]) if x.requires_grad]
-        if self.placement.is_pipelined or kind not in self._checked_kinds:
-            warn_if_output_is_hidden(encoder, output)
-            output, leaves = self._check_on_all_ranks(call, output)
-            if len(self._checked_kinds) >= _MOST_CHECKED_KINDS:
-                self._checked_kinds.clear()
-            self._checked_kinds.add(kind)
-        else:
-            leaves, _ = call.check_output(output)
-        features, returned = call.return_features(leaves, anchors)
+    def dispatch(self, call: EncoderCall, encoder: nn.Module, arguments: Arguments) -> BackwardScope | None:
+        """Put the items that this rank encodes into `arguments`. `combine` takes the result."""
+        with profiled("encoder.dispatch"):
+            call.dispatch(arguments)
+        if self.context is None:
+            return None
+        # Either may lie on the CPU: parameters that FSDP2 offloads, or inputs that the encoder moves itself.
+        tensors = [*itertools.islice(encoder.parameters(), 1), *(call.received or ())]
+        return BackwardScope(self.context, main_device(tensors))
+
+    @run_eagerly
+    def combine(
+        self,
+        call: EncoderCall,
+        output: Any,
+        leaves: list[Leaf],
+        scope: BackwardScope | None,
+        lengths: Sequence[IntArray] | None = None,
+    ) -> Any:
+        """Return the output with the features of this rank's own items for its `leaves`."""
+        with profiled("encoder.combine"):
+            anchors = [] if scope is None else [scope.anchor]
+            features, results = call.combine(leaves, anchors + call.anchors, lengths)
         if scope is not None:
-            scope.open_after(returned)
-        self._remember(call)
+            scope.open_after(results)
+        if not is_recomputing():
+            self._earlier_metas = call.info.inputs
+            self._record(call.report())
         return with_tensors(output, leaves, features)
 
-    def _remember(self, call: Call) -> None:
-        if not ModuleTracker().is_bw:  # Activation checkpointing repeats the call there.
-            self._earlier_forms = call.forms
-            self._record(call.report())
+    @run_eagerly
+    def _output_without_encoding(self, call: EncoderCall) -> Any:
+        """If no rank has items and no gradient is owed, return an empty output like an earlier one."""
+        if not call.info.is_idle or self.context is not None:
+            return None
+        known = self._outputs.get(_kind_of(call.info, True)) or self._outputs.get(_kind_of(call.info, False))
+        if known is None or any(leaf.requires_grad for leaf in known.leaves.values()):
+            return None
+        return self.combine(call, known.containers, known.empty_leaves(), None)
 
-    def _check_on_all_ranks(self, call: Call, output: Any) -> tuple[Any, list[Leaf]]:
-        """One more exchange, so that a wrong spec raises on every rank, and early stages learn the output's form."""
-        placement = self.placement
-        leaves: list[Leaf] = []
-        is_last_stage = placement.last_stage[placement.group.rank()]
+    @run_eagerly
+    def _checked_output(self, call: EncoderCall, encoder: nn.Module, output: Any) -> tuple[Any, list[Leaf]]:
+        """A new kind of call takes one more all-gather, so that a wrong spec raises on every rank.
 
-        def describe() -> tuple[_OutputForm | None, list[int]]:
-            if not is_last_stage:
-                return None, []
-            leaves[:], forms = call.check_output(output)
-            call.check_blank(leaves)
-            described = {
-                leaf.path: _LeafForm(leaf.field, form, leaf.tensor.requires_grad)
-                for leaf, form in zip(leaves, forms, strict=True)
-            }
-            blank = torch.empty(0, device="meta")
-            return _OutputForm(described, map_tensors(output, lambda *_: blank) if placement.is_pipelined else None), []
+        So does every call of a pipeline, whose early stages learn the output's shapes from it.
+        """
+        placement, kind = self.placement, _kind_of(call.info, call.has_dummies)
+        if kind in self._outputs and not placement.is_pipelined:
+            return output, call.check_output(output)[0]
+        if placement.is_pipelined:
+            # A stage may use neither its inputs nor its output here, yet both have a part in the backward pass.
+            call.anchors = [x for _, x in tensors_in([call.received, output]) if x.requires_grad]
+        warn_if_output_is_hidden(encoder, output)
+        self.peers_raise, is_last_stage = True, placement.is_last_stage[self.group.rank()]
+        with all_gather_metadata(self.group) as metadata:
+            if is_last_stage:
+                leaves, metas = call.check_output(output)
+                call.check_dummy(leaves)
+                infos = {
+                    x.path: _LeafInfo(x.field, m, x.tensor.requires_grad) for x, m in zip(leaves, metas, strict=True)
+                }
+                containers = map_tensors(output, lambda *_: torch.empty(0, device="meta"))
+                metadata.info = _OutputInfo(infos, containers if placement.is_pipelined else None)
+        among = placement.is_last_stage
+        for path in metadata.assert_same("the list of tensors in the output", lambda info: list(info.leaves), among):
+            for part, name in (("tensor", label_of(path)), ("requires_grad", f"requires_grad of {label_of(path)}")):
+                metadata.assert_same(name, lambda info: getattr(info.leaves[path], part), among)  # noqa: B023
+        self.peers_raise, agreed = False, metadata.info_of(among.argmax())
+        if not placement.is_pipelined:
+            _remember(self._outputs, kind, agreed._replace(containers=containers))
+        return (output, leaves) if is_last_stage else (agreed.containers, agreed.empty_leaves())
 
-        gathered = placement.exchange.gather_with_form(describe)
-        gathered.agreed(lambda form: list(form.leaves), "the list of tensors in the output", placement.last_stage)
-        described, containers = gathered.forms[gathered.form_of[placement.last_stage.argmax()]]
-        for path in described:
-            for part, name in (("tensor", label_of(path)), ("needs_gradient", f"requires_grad of {label_of(path)}")):
-                gathered.agreed(lambda form: getattr(form.leaves[path], part), name, placement.last_stage)  # noqa: B023
-        if is_last_stage:
-            return output, leaves
-        return containers, [
-            Leaf(path, field, needing_gradient(form.empty(), needs_gradient))
-            for path, (field, form, needs_gradient) in described.items()
-        ]
+    def join_after_error(self, encoder: nn.Module, announcement: Announcement | None, error: Exception) -> None:
+        """Take part in a call that this rank will no longer reach, because it has raised `error`."""
+        if announcement is None or announcement.key not in self._announced:
+            self._raise_on_all(error)
+        else:
+            call = self._make_call(self._announced[announcement.key], announcement.sizes)
+            if self._output_without_encoding(call) is None:
+                self._finish_after_error(call, encoder, error)
+
+    @run_eagerly
+    def _finish_after_error(self, call: EncoderCall, encoder: nn.Module, error: Exception) -> None:
+        """Join the call's remaining exchanges, so that the other ranks finish it. Their features may then be NaN.
+
+        If the encoder has collectives of its own, the others wait in one of those, and only this process's exit
+        or a time-out frees them. Waiting for them here would delay that.
+        """
+        is_replicated = self.placement.encoder_count < self.group.size()
+        if self.peers_raise or is_recomputing() or is_replicated or has_own_collectives(encoder):
+            return
+        traceback.clear_frames(error.__traceback__)  # After running out of memory, this frees the activations.
+        if call.received is None:
+            call.dispatch(None)
+        if (known := self._outputs.get(_kind_of(call.info, call.has_dummies))) is None:
+            self._raise_on_all(error)
+        else:
+            leaves = known.leaves.items()
+            call.combine([Leaf(path, x.field, call.invalid_output(x.field, x.tensor)) for path, x in leaves], [])
+
+    def _raise_on_all(self, error: Exception) -> None:
+        """Join the all-gather in which the other ranks are waiting, which tells them of the error."""
+        self.peers_raise = True
+        with all_gather_metadata(self.group):
+            raise error
+
+
+def is_training(module: nn.Module) -> bool:
+    """Whether a call of the module now would owe its parameters a gradient."""
+    return torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters())
+
+
+def _kind_of(info: CallInfo, has_dummies: bool) -> Hashable:
+    """Calls of one kind have outputs with the same dtypes and trailing shapes."""
+    return info.inputs, info.requires_grad, torch.is_grad_enabled(), info.mode, has_dummies
+
+
+def _remember(memory: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(memory) >= _MAX_REMEMBERED:
+        memory.clear()
+    memory[key] = value

@@ -14,7 +14,19 @@ Key: TypeAlias = str | int
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderSpec:
-    """How an encoder's call divides into items that it encodes independently. Arguments go by name or position."""
+    """How an encoder's call divides into items that it encodes independently. Arguments go by name or position.
+
+    Raises:
+        TypeError, ValueError: if the description contradicts itself.
+
+    Example:
+        Patches [rows, width] of images with grids (t, h, w), and one feature for every four patches:
+
+        >>> merged = pymmperf.Rows(lambda grid: grid.prod(1) // 4)
+        >>> spec = pymmperf.EncoderSpec(inputs={"pixels": pymmperf.Rows()}, sizes="grid_thw", outputs=merged)
+        >>> spec.argument_keys
+        ['pixels', 'grid_thw']
+    """
 
     inputs: Mapping[Key, Rows]
     """The tensors that travel with the items. Every item has rows in the first; the others may be None on all ranks.
@@ -31,7 +43,7 @@ class EncoderSpec:
     multiple_of: int | Sequence[int] = 1
     """What the encoder requires of sizes, for all columns or for each."""
     blank: int | Sequence[int] | None = None
-    """The size of the made-up item that a rank with nothing to do encodes. The default is `multiple_of`."""
+    """The size of the dummy item that a rank with nothing to do encodes. The default is `multiple_of`."""
     split_slices: bool = False
     """The first column of a grid counts slices, such as a video's, that may be encoded on different ranks."""
 

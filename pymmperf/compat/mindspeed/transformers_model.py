@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from pymmperf.compat import _host
 from pymmperf.compat.mindspeed._model_losses import LOSS_KEYWORDS, Losses
 from pymmperf.compat.mindspeed.chunkloss import calculate_chunk_size
-from pymmperf.integrations.transformers.head import head_obstacle, replace_head, warn_unfused
+from pymmperf.integrations.transformers.lm_head import replace_head, warn_unfused, why_not_plain_head
 from pymmperf.integrations.transformers.probe import returns_heads_logits
 
 __all__ = ["TransformersModel"]
@@ -128,7 +128,7 @@ class TransformersModel(Losses, nn.Module):
         return getattr(self.transformer_config.get_text_config(), "final_logit_softcapping", None)
 
     def _can_fuse(self, inputs: dict[str, Any]) -> bool:
-        if (reason := head_obstacle(self.model.get_output_embeddings())) is None:
+        if (reason := why_not_plain_head(self.model.get_output_embeddings())) is None:
             if self._keeps_logits is None:
                 self._keeps_logits = returns_heads_logits(self.model, inputs, self._softcap())
             if self._keeps_logits:

@@ -9,11 +9,11 @@ from pymmperf._utils.overrides import Override
 from pymmperf.context_parallel.sharding import SequenceSharding
 from pymmperf.context_parallel.ulysses import ulysses_attention
 
-KEYWORD = "pymmperf_cut"
+KEYWORD = "pymmperf_sharding"
 _IMPLEMENTATION = "pymmperf_ulysses"
 
 
-class Cut:
+class AttentionSharding:
     """Reaches attention among a layer's keywords, so that a checkpointed layer finds it again in the backward pass."""
 
     def __init__(self, sharding: SequenceSharding) -> None:
@@ -46,16 +46,16 @@ def route_attention(decoder: nn.Module) -> list[Override]:
 def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> tuple[Tensor, Any]:
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    config, cut = module.config._viewed, options.pop(KEYWORD, None)
+    config, shared = module.config._viewed, options.pop(KEYWORD, None)
     # Each model's file has its own eager attention.
     eager = inspect.unwrap(type(module).forward).__globals__.get("eager_attention_forward")
     stock = ALL_ATTENTION_FUNCTIONS.get_interface(config._attn_implementation, eager)
-    if cut is None:
+    if shared is None:
         return stock(_View(module, config=config), query, key, value, mask, **options)
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         view = _View(module, config=config, num_key_value_groups=query.shape[1] // key.shape[1])
         return stock(view, query, key, value, mask, **options)[0].transpose(1, 2)
 
-    cut.was_used = True
-    return ulysses_attention(attend, query, key, value, cut.sharding).transpose(1, 2).contiguous(), None
+    shared.was_used = True
+    return ulysses_attention(attend, query, key, value, shared.sharding).transpose(1, 2).contiguous(), None

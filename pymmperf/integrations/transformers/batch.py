@@ -1,4 +1,4 @@
-"""Checking one rank's batch before any collective that a later fault would leave the other ranks waiting in."""
+"""Checking one rank's batch at the start of a call, while an error can still reach the other ranks."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -7,9 +7,14 @@ import torch
 from torch import Tensor
 
 from pymmperf.integrations.transformers.family import Modality, Tower
-from pymmperf.integrations.transformers.loss import has_stock_loss
 from pymmperf.ops.checks import check_tensor
 from pymmperf.ops.cross_entropy.arguments import check_label_dtype
+
+
+def has_stock_loss(model: Any) -> bool:
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    return model.loss_function is ForCausalLMLoss
 
 
 def text_name(inputs: Mapping[str, Any]) -> str:
@@ -17,12 +22,17 @@ def text_name(inputs: Mapping[str, Any]) -> str:
 
 
 def on_host(inputs: Mapping[str, Any], towers: Sequence[Tower], more: Sequence[str]) -> dict[str, Tensor]:
-    """The small integer fields that the checks read, in one wait for the device."""
+    """Copy the small integer fields that planning reads to the host, in one host sync.
+
+    Of the fields in `more`, dense masks and anything that is no tensor are left out.
+    """
     sizes: Iterable[Any] = (modality.sizes for tower in towers for modality in tower.modalities)
-    names = dict.fromkeys(("input_ids", "labels", "shift_labels", *sizes, *more))
-    fields = {name: inputs[name] for name in names if inputs.get(name) is not None}
+    fields = {
+        name: inputs[name] for name in ("input_ids", "labels", "shift_labels", *sizes) if inputs.get(name) is not None
+    }
     for name, value in fields.items():
         check_tensor(name, value)
+    fields |= {name: x for name in more if isinstance(x := inputs.get(name), Tensor) and x.dim() < 4}
     if away := {name: value for name, value in fields.items() if value.device.type != "cpu"}:
         device = next(iter(away.values())).device
         joined = torch.cat([value.to(device, torch.int64).flatten() for value in away.values()]).cpu()
@@ -52,8 +62,8 @@ def keeps_all_logits(inputs: Mapping[str, Any]) -> bool:
     return kept is None or (isinstance(kept, int) and kept == 0)
 
 
-def present_data(tower: Tower, inputs: dict[str, Any], host: Mapping[str, Tensor]) -> list[Tensor]:
-    """The data of each call that the model will make of the tower.
+def present_modalities(tower: Tower, inputs: dict[str, Any], host: Mapping[str, Tensor]) -> list[Modality]:
+    """Return the modality of each call that the model will make of the tower.
 
     Also tidies `inputs`: data loses extra leading dims, and empty data, which the stock model refuses, is removed.
     """
@@ -77,7 +87,7 @@ def present_data(tower: Tower, inputs: dict[str, Any], host: Mapping[str, Tensor
             inputs.update({name: None for name in (modality.data, modality.sizes) if name in inputs})
         else:
             inputs[modality.data] = data
-            found.append(data)
+            found.append(modality)
     return found
 
 

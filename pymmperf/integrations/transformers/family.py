@@ -12,7 +12,12 @@ from pymmperf.ops.checks import as_int, check_tensor
 
 @dataclass(frozen=True)
 class Modality:
-    """An argument of the model's `forward`, such as "pixel_values", that makes one call of an encoder if given."""
+    """An argument of the model's `forward`, such as "pixel_values", that makes one call of an encoder if given.
+
+    Example:
+        >>> pymmperf.Modality("pixel_values", sizes="image_grid_thw", item_sizes=lambda pixels, grid: grid).data
+        'pixel_values'
+    """
 
     data: str
     _: KW_ONLY
@@ -22,17 +27,34 @@ class Modality:
     """The placeholder in `input_ids` that its features replace."""
     count: Callable[[Tensor, Any], int] | None = None
     """From the data and the sizes (on the CPU, or None) to the number of placeholders. It may raise for bad ones."""
+    item_sizes: Callable[[Tensor, Any], Any] | None = None
+    """From the same two, to the sizes [items] or [items, k] that the encoder will be given. With this, its call needs
+    no all-gather of its own."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.data, str):
             raise TypeError(f"data must be the name of an argument, got {self.data!r}")
-        if self.count is not None and not callable(self.count):
-            raise TypeError(f"count must be a function of the data and the sizes, got {self.count!r}")
+        for name, function in (("count", self.count), ("item_sizes", self.item_sizes)):
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function of the data and the sizes, got {function!r}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tower:
-    """One encoder of a model. Modules and methods go by their paths from the model, such as "model.visual"."""
+    """One encoder of a model. Modules and methods go by their paths from the model, such as "model.visual".
+
+    Raises:
+        TypeError, ValueError: if a field has the wrong type, or `blank` lacks the first modality.
+
+    Example:
+        >>> tower = pymmperf.Tower(
+        ...     encoder="model.vision_tower",
+        ...     spec=pymmperf.EncoderSpec(inputs={"pixel_values": pymmperf.Rows()}),
+        ...     modalities=[pymmperf.Modality("pixel_values")],
+        ...     features="model.get_image_features",
+        ...     blank={"pixel_values": torch.ones(1, 3, 224, 224)},
+        ... )
+    """
 
     encoder: str
     spec: EncoderSpec
@@ -66,7 +88,14 @@ class Tower:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelFamily:
-    """What `patch_model` has to know of one transformers class."""
+    """What `patch_model` has to know of one transformers class.
+
+    Raises:
+        TypeError, ValueError: if the fields contradict each other.
+
+    Example:
+        >>> family = pymmperf.ModelFamily(decoder="model", trust_head=True, context_parallel=True)
+    """
 
     decoder: str = "model"
     """The path of the stack of decoder layers. A model with towers calls it with the keyword `inputs_embeds`."""

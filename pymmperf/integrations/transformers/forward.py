@@ -1,28 +1,36 @@
-"""The patched `forward`, in a form that stays with its own model when others wrap it and the model is copied."""
+"""The patched `forward` methods, in forms that stay with their own modules when those are wrapped or copied."""
 
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
+
 from pymmperf._utils.overrides import Override
+from pymmperf._utils.versions import ORIGINAL_FORWARD
 
 
 class Forward:
-    """Calls `method`, and has the signature of `stock`, which Trainer and `generate` read."""
+    """Replaces the model's `forward` by `method(stock, ...)`, with the signature that Trainer and `generate` read."""
 
     __wrapped__: Callable[..., Any]
+    _stock: Callable[..., Any] | None = None
+    _unwrapped: "Forward | None" = None
 
-    def __init__(self, model: Any, method: Callable[..., Any], stock: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, stock, updated=())
-        self._method, self._alias = method, "_pymmperf_forward"
+    def __init__(self, model: Any, method: Callable[..., Any], name: str = "forward") -> None:
+        self._model, self._method, self._stock = model, method, getattr(model, name)
+        functools.update_wrapper(self, self._stock, updated=())
+        if name == "forward" and ORIGINAL_FORWARD in vars(model):
+            # accelerate's `unwrap_model` follows `__wrapped__` to the original forward, which must be patched too.
+            self.__wrapped__ = self._unwrapped = Forward(model, method, ORIGINAL_FORWARD)
+        self._alias = "_pymmperf_forward"
         while self._alias in vars(model):  # An earlier patch's, which a wrapper still calls.
             self._alias += "_"
-        self._model = model
-        self._overrides = Override(model, "forward", self), Override(model, self._alias, self)
+        self._overrides = Override(model, name, self), Override(model, self._alias, self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._method(*args, **kwargs)
+        return self._method(self.__wrapped__ if self._stock is None else self._stock, *args, **kwargs)
 
     @property
     def __func__(self) -> Callable[..., Any]:
@@ -41,15 +49,41 @@ class Forward:
         return forward
 
     def undo(self) -> None:
-        """Unless a wrapper has come since, which goes on calling this."""
-        if vars(self._model).get("forward") is self:
-            for override in self._overrides:
+        """Restore the stock forward, unless a wrapper has come since, which goes on calling this."""
+        current, unwrapped = vars(self._model).get("forward"), self._unwrapped
+        if current is not None and current in (self, unwrapped):
+            for override in (*self._overrides, *(() if unwrapped is None else unwrapped._overrides)):
                 override.undo()
+            if unwrapped is not None and current is unwrapped:
+                self._model.forward = unwrapped.__wrapped__
+
+
+class PartForward:
+    """Replaces the `forward` of the base model, the decoder or an encoder, and hands its calls to the patch.
+
+    Copies and pickles leave the patch out, so that a part can be copied alone, as peft does. If the patch is copied
+    too, it links itself again.
+    """
+
+    __wrapped__: Callable[..., Any]
+    patch: Any = None
+
+    def __init__(self, module: nn.Module) -> None:
+        functools.update_wrapper(self, module.forward, assigned=("__name__", "__doc__"), updated=())
+        self.module, self.is_base = module, False
+        self.tower: int | None = None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.patch is None:
+            return self.__wrapped__(*args, **kwargs)
+        return self.patch._part_forward(self, args, kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "patch"}
 
 
 def runs_forward_of(model: Any, stock_class: Any) -> bool:
-    # accelerate wraps forward for mixed precision, and keeps the original under this name.
-    unwrapped = vars(model).get("_original_forward", model.forward)
+    unwrapped = vars(model).get(ORIGINAL_FORWARD, model.forward)
     while isinstance(unwrapped, Forward):
-        unwrapped = unwrapped.__wrapped__  # An earlier patch, which such a wrapper has kept in place.
+        unwrapped = unwrapped.__wrapped__  # An earlier patch, which a wrapper has kept in place.
     return getattr(unwrapped, "__func__", None) is stock_class.forward

@@ -1,53 +1,29 @@
-"""The patch itself: one override of `forward`, which sets up everything else for the length of a call."""
+"""The installed patch: overrides of `forward` on the model, its base model, its decoder and its encoders."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
+from torch import nn
 
-from pymmperf._utils.eager import run_eagerly
+from pymmperf._utils.eager import is_recomputing
 from pymmperf._utils.overrides import Override
-from pymmperf.balance.encoder.arguments import positional_names
+from pymmperf._utils.versions import is_inside_ddp_join
+from pymmperf.balance.encoder.arguments import innermost_module, positional_names
 from pymmperf.balance.report import BalanceReport
-from pymmperf.distributed.agreement import Claim, agree
 from pymmperf.distributed.groups import SOLO
-from pymmperf.integrations.transformers import batch
 from pymmperf.integrations.transformers.attention import route_attention
-from pymmperf.integrations.transformers.census import Census
-from pymmperf.integrations.transformers.context_parallel import SAME_BATCH_HINT, CutDecoder, claim_batch, layout_fields
+from pymmperf.integrations.transformers.call import KEYWORD, Features, ModelCall
 from pymmperf.integrations.transformers.family import ModelFamily, resolve
-from pymmperf.integrations.transformers.forward import Forward, runs_forward_of
-from pymmperf.integrations.transformers.head import warn_unfused
-from pymmperf.integrations.transformers.loss import (
-    DENOMINATOR,
-    CallLoss,
-    LossOptions,
-    check_normalisation,
-    check_not_dropped,
-    fusion_obstacle,
-    warn_bypassed,
-    without_logits,
-)
-from pymmperf.integrations.transformers.ranks import Ranks
+from pymmperf.integrations.transformers.forward import Forward, PartForward, runs_forward_of
+from pymmperf.integrations.transformers.loss import DENOMINATOR, CallLoss, check_not_dropped, why_not_fused
 from pymmperf.integrations.transformers.trainer import TrainerPatch
-from pymmperf.ops.checks import IntArray
 
 _HANDLE = "_pymmperf_patch"
-
-
-class Features(NamedTuple):
-    """What `patch_model` has settled on."""
-
-    ranks: Ranks | None
-    census: Census | None
-    fuses: bool
-    loss: LossOptions
-    parallel_evaluation: bool
-    applied: tuple[str, ...]
-    skipped: dict[str, str]
+_FEATURES = ("balance_encoder", "fuse_loss", "loss_mode", "context_parallel")
 
 
 def remove_patch(model: Any) -> None:
@@ -55,37 +31,79 @@ def remove_patch(model: Any) -> None:
         vars(model)[_HANDLE].remove()
 
 
-class PatchHandle:
-    """What `patch_model` returns. Printing it says what was applied, and why the rest was not."""
+def _warn(message: str) -> None:
+    warnings.warn(f"pymmperf {message}.", RuntimeWarning, stacklevel=2)
 
-    _warn_bypassed = staticmethod(warn_bypassed)  # For a model that was pickled without one of its own.
+
+class PatchHandle:
+    """What `patch_model` returns. Printing it says what was applied, and why the rest was not.
+
+    Example:
+        >>> import transformers
+        >>> config = transformers.LlamaConfig(hidden_size=32, intermediate_size=8, num_hidden_layers=1, vocab_size=9)
+        >>> model, ids = transformers.LlamaForCausalLM(config), torch.arange(4)[None]
+        >>> handle = pymmperf.patch_model(model)
+        >>> output = model(ids, labels=ids)
+        >>> handle.calls
+        {'fuse_loss': 1}
+    """
 
     def __init__(self, model: Any, stock_class: Any, family: ModelFamily, features: Features, trainer: Any) -> None:
+        self.__setstate__({})
         self._model, self._features = model, features
         self._family = replace(family, towers=(), check=None)  # Without its functions, the model can be pickled.
-        self._stock_forward: Callable[..., Any] = model.forward
         self._has_stock_forward = runs_forward_of(model, stock_class)
         self._argument_names = positional_names(type(model).forward)[1:] or positional_names(stock_class.forward)[1:]
-        self._has_checked_ranks = False
-
-        ranks, mode = features.ranks, features.loss.mode
-        is_cut = ranks is not None and ranks.sequence is not None
         self._overrides: list[Override | Forward] = []
-        if is_cut:
-            self._overrides += route_attention(resolve(model, family.decoder))
-        self._overrides += [Forward(model, self._forward, self._stock_forward), Override(model, _HANDLE, self)]
+        self._patch_parts(family)
+        self._overrides += [Forward(model, self._forward), Override(model, _HANDLE, self)]
         self._trainer_patch: TrainerPatch | None = None
-        if mode is not None:
-            # torch.compile then warns while it traces, where a plain warning would break the graph.
-            self._warn_bypassed = torch.compiler.assume_constant_result(warn_bypassed)
+        if (mode := features.loss.mode) is not None:
             # A Trainer that is made later reads this, and then passes the step's count of labels or withholds it.
             self._overrides.append(Override(model, "accepts_loss_kwargs", mode == "token_mean"))
             if trainer is not None:
-                self._trainer_patch = TrainerPatch(trainer, mode, SOLO if ranks is None else ranks.all.group)
+                self._trainer_patch = TrainerPatch(
+                    trainer, mode, SOLO if features.ranks is None else features.ranks.all
+                )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Models that an earlier release has pickled lack the attributes that are set here."""
+        self._parts: list[PartForward] = []
+        self._call: ModelCall | None = None
+        self._is_paused, self._covers_encoders = False, False
+        self._warned: dict[str, None] = {}
+        self._counts = torch.zeros(16, dtype=torch.int64, device="cpu")  # Python integers would cause recompilation.
+        vars(self).update(state)
+        for part in self._parts:
+            part.patch = self
+        torch.compiler.assume_constant_result(_warn)  # The compiler then warns as it traces, and keeps one graph.
+
+    def _patch_parts(self, family: ModelFamily) -> None:
+        """Inside any wrappers, so that a checkpoint wrapper repeats the patched `forward` and not the stock one."""
+        model = self._model
+        parts: dict[nn.Module, PartForward] = {}
+
+        def part_of(module: nn.Module) -> PartForward:
+            return parts.setdefault(module, PartForward(module))
+
+        base = innermost_module(model.base_model)
+        if base is not model:
+            part_of(base).is_base = True
+        encoders = [] if self._features.encoders is None else [resolve(model, each.encoder) for each in family.towers]
+        self._covers_encoders = set(encoders) <= set(base.modules())
+        for index, encoder in enumerate(encoders):
+            part_of(encoder).tower = index
+        if "context_parallel" in self.applied:
+            self._decoder = part_of(innermost_module(resolve(model, family.decoder)))
+            self._overrides += route_attention(self._decoder.module)
+        for module, part in parts.items():
+            part.patch = self
+            self._overrides.append(Override(module, "forward", part))
+        self._parts = list(parts.values())
 
     @property
     def applied(self) -> tuple[str, ...]:
-        """Of "balance_encoder", "fuse_loss", "loss_mode" and "context_parallel"."""
+        """The features in effect, of "balance_encoder", "fuse_loss", "loss_mode" and "context_parallel"."""
         return self._features.applied
 
     @property
@@ -94,13 +112,19 @@ class PatchHandle:
         return dict(self._features.skipped)
 
     @property
+    def calls(self) -> dict[str, int]:
+        """For each applied feature, the number of calls in which it has run on this rank."""
+        return {name: int(self._counts[_FEATURES.index(name)]) for name in self.applied}
+
+    @property
     def last(self) -> BalanceReport:
         """What the latest call of an encoder gained."""
-        return BalanceReport() if self._features.census is None else self._features.census.latest.last
+        return BalanceReport() if self._features.encoders is None else self._features.encoders.latest.last
 
     @property
     def total(self) -> BalanceReport:
-        return BalanceReport() if self._features.census is None else self._features.census.total
+        """What all calls of the encoders gained."""
+        return BalanceReport() if self._features.encoders is None else self._features.encoders.total
 
     def __str__(self) -> str:
         reasons = "".join(f"; not {name}, because {reason}" for name, reason in self.skipped.items())
@@ -110,88 +134,144 @@ class PatchHandle:
         """Restore the stock model, and the trainer. Calling it again does nothing."""
         while self._overrides:
             self._overrides.pop().undo()
+        while self._parts:
+            self._parts.pop().patch = None
         if self._trainer_patch is not None:
             self._trainer_patch.undo()
 
-    def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        # A wrapper added after the patch may still call it once it is removed.
-        if not self._overrides:
-            return self._stock_forward(*args, **kwargs)
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Inside the block, calls are the stock ones and make no collective, so one rank can make them alone."""
+        with Override(self, "_is_paused", True):
+            yield
+
+    def _forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self._overrides:  # A wrapper added after the patch may still call it once it is removed.
+            return stock(*args, **kwargs)
         model, features, denominator = self._model, self._features, kwargs.pop(DENOMINATOR, None)
-        if not model.training and not features.parallel_evaluation:
+        if self._is_paused or not (model.training or features.parallel_evaluation):
             check_not_dropped(model, denominator)
-            return self._stock_forward(*args, **kwargs)
-        positional = self._argument_names[: len(args)]
-        inputs = {**dict(zip(positional, args, strict=False)), **kwargs}
+            return stock(*args, **kwargs)
+        names = self._argument_names[: len(args)]
+        inputs = {**dict(zip(names, args, strict=False)), **kwargs}
         has_labels = inputs.get("labels") is not None
-        trains_on_labels = model.training and has_labels
         # Without gradients this is no training step, so the other ranks may not be making the call.
-        is_joint = (model.training and torch.is_grad_enabled()) or (features.parallel_evaluation and has_labels)
-        ranks = features.ranks if is_joint else None
+        is_step = model.training and torch.is_grad_enabled()
+        ranks = features.ranks if is_step or (features.parallel_evaluation and has_labels) else None
+        if is_step and not has_labels and denominator is None:
+            self._warn_of_no_loss(
+                "a training call without labels. A Trainer with label smoothing or a compute_loss_func withholds them, "
+                "and makes the loss itself"
+            )
+        fuses = model.training and has_labels and self._can_fuse()
+        loss = CallLoss(model, inputs, features.loss, denominator, SOLO if ranks is None else ranks.all, fuses)
+        call = ModelCall(model, self._family, features, inputs, ranks)
+        with ExitStack() as stack:
+            call.plan(loss)
+            loss.enter(stack)
+            output = self._run(call, stock, names, args, kwargs, {"return_dict": True} if fuses else {})
+        output = loss.finish(output)
+        self._count(fuse_loss=fuses, loss_mode=loss.mode is not None)
+        return output
 
-        def check_loss() -> None:
-            if trains_on_labels:
-                check_normalisation(model, inputs, features.loss.mode, denominator)
-                return
-            check_not_dropped(model, denominator)
-            if features.loss.mode is not None and model.training and torch.is_grad_enabled():
-                self._warn_bypassed(features.loss.mode)
+    def _part_forward(self, part: PartForward, args: Any, kwargs: dict[str, Any]) -> Any:
+        carried, forward = kwargs.pop(KEYWORD, None), part.__wrapped__
+        call = self._call or carried
+        if part is vars(self).get("_decoder"):
 
-        with ExitStack() as call:
-            if ranks is None or (features.census is None and ranks.sequence is None):
-                check_loss()
-            else:
-                counts = self._check_on_all_ranks(ranks, inputs, check_loss)
-                if features.census is not None:
-                    features.census.equalise(call, model, inputs, counts, ranks.all.group.rank())
-            fuses, sharding, loss = trains_on_labels and self._can_fuse(), None, None
-            if ranks is not None and ranks.sequence is not None:
-                decoder = CutDecoder(self._family, inputs, ranks.sequence.group)
-                sharding = decoder.sharding if fuses and batch.keeps_all_logits(inputs) else None
-                decoder.enter(call, model, gathers=sharding is None)
-            if fuses or (trains_on_labels and features.loss.mode is not None):
-                loss = CallLoss(model, inputs, features.loss, denominator, SOLO if ranks is None else ranks.all.group)
-                if fuses:
-                    loss.fuse(call, sharding)
-                else:
-                    loss.from_logits(call)
-            keywords = {name: inputs[name] for name in kwargs}
-            if fuses:
-                keywords["return_dict"] = True
-            output = self._stock_forward(*map(inputs.get, positional), *args[len(positional) :], **keywords)
-        if loss is not None:
-            loss.check_taken()
-        if not fuses:
+            def forward(*args: Any, **kwargs: Any) -> Any:
+                return self._decoder_forward(part, self._call or carried, args, kwargs)
+
+        if self._call is None and carried is not None and part.is_base:  # Checkpointing is repeating the call.
+            with Override(self, "_call", carried):
+                return carried.run(forward, args, kwargs)
+        is_step = (part.module if part.is_base else self._model).training and torch.is_grad_enabled()
+        if call is None and is_step and not self._is_paused:
+            if part.is_base:
+                return self._base_forward(forward, part.module, args, kwargs)
+            if part.tower is not None:
+                return self._encoder_forward(part, part.tower, args, kwargs)
+        return forward(*args, **kwargs)
+
+    def _base_forward(self, forward: Callable[..., Any], base: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A trainer has gone round the model's `forward`, and makes the loss itself."""
+        names = positional_names(type(base).forward)[1 : len(args) + 1]
+        inputs = {**dict(zip(names, args, strict=False)), **kwargs}
+        cause = f"a training call that goes straight to the base model, {type(base).__name__}"
+        if not self._covers_encoders:
+            self._warn_once(f"does not apply balance_encoder to {cause}, which lacks the encoders")
+        ranks = self._features.ranks if self._covers_encoders else None
+        call = ModelCall(self._model, self._family, self._features, inputs, ranks)
+        denominator = inputs.get(DENOMINATOR)
+        # Only a denominator matters here, and is refused: whoever gives one no longer divides the loss.
+        call.plan(CallLoss(self._model, {}, self._features.loss, denominator, SOLO, False))
+        self._warn_of_no_loss(f"{cause}. The caller makes the loss itself")
+        return self._run(call, forward, names, args, kwargs, {})
+
+    def _decoder_forward(self, part: PartForward, call: ModelCall | None, args: Any, kwargs: dict[str, Any]) -> Any:
+        if call is None or call.decoder is None:
+            return part.__wrapped__(*args, **kwargs)
+        call.has_run_decoder, as_tuple = True, kwargs.get("return_dict") is False
+        output = call.decoder.run(
+            part.module, part.__wrapped__, args, kwargs | ({"return_dict": True} if as_tuple else {})
+        )
+        return output.to_tuple() if as_tuple else output
+
+    def _encoder_forward(self, part: PartForward, index: int, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The encoder is called outside any call of the model, which one rank may well do alone."""
+        encoders = self._features.encoders
+        assert encoders is not None
+        path = encoders.family.towers[index].encoder
+        if not self._features.parallel_encoder_calls:
+            advice = "pass parallel_encoder_calls=True if all ranks make such calls together"
+        elif resolve(self._model, path) is not part.module:
+            advice = "it has been wrapped since the patch, so call patch_model again"
+        else:
+            runner, arguments = encoders.begin_call(index, args, kwargs)
+            output = runner.run(part.module, part.__wrapped__, arguments)
+            self._count(balance_encoder=True)
             return output
-        wants_dict = inputs.get("return_dict")
-        return without_logits(output, as_tuple=not (model.config.return_dict if wants_dict is None else wants_dict))
+        self._warn_once(f"does not balance a call of {path} from outside the model; {advice}")
+        return part.__wrapped__(*args, **kwargs)
+
+    def _run(
+        self, call: ModelCall, forward: Callable[..., Any], names: list[str], args: Any, kwargs: Any, more: Any
+    ) -> Any:
+        """Planning may have tidied the call's `inputs`, so the arguments are read from those."""
+        if call.communicates and is_inside_ddp_join():
+            self._warn_once(
+                "makes a collective in every training call, so the job hangs if one rank joins early. For DDP's join, "
+                "pass balance_encoder=False, no cp_group, and no loss_mode that counts the labels of all ranks"
+            )
+        if not all(tower.can_trade for tower in call.towers):
+            self._warn_once("does not balance items whose shapes differ between ranks; each rank encodes its own")
+        args = *(call.inputs[name] for name in names), *args[len(names) :]
+        with Override(self, "_call", call):
+            output = call.run(forward, args, {name: call.inputs[name] for name in kwargs} | more)
+        is_balanced = any(tower.can_trade and tower.announcements for tower in call.towers)
+        self._count(balance_encoder=is_balanced, context_parallel=call.decoder is not None)
+        return output
 
     def _can_fuse(self) -> bool:
-        """Asked at each call, since adapters and hooks may have come after the patch."""
+        """Ask at each call, since adapters and hooks may have come after the patch."""
         if not self._features.fuses:
             return False
-        if (reason := fusion_obstacle(self._model, self._has_stock_forward)) is not None:
-            warn_unfused(reason)
+        if (reason := why_not_fused(self._model, self._has_stock_forward)) is not None:
+            self._warn_once(f"leaves the loss unfused: {reason}")
         return reason is None
 
-    @run_eagerly
-    def _check_on_all_ranks(self, ranks: Ranks, inputs: dict[str, Any], check_loss: Callable[[], None]) -> IntArray:
-        """Each rank's counts for the census. The exchanges nest, so a bad batch on one rank raises on all."""
-        model, census = self._model, self._features.census
+    def _count(self, **has_run: bool) -> None:
+        for name, ran in has_run.items():
+            if ran and not is_recomputing():
+                self._counts[_FEATURES.index(name)] += 1
 
-        def check_this_rank() -> tuple[list[int], Claim]:
-            check_loss()
-            layout = [] if ranks.sequence is None else layout_fields(inputs)
-            host = batch.on_host(inputs, () if census is None else census.family.towers, layout)
-            batch.check_text(model, inputs, host)
-            if census is not None and not self._has_checked_ranks:
-                ranks.check_tensor_parallelism(model)
-                self._has_checked_ranks = True
-            counts = [] if census is None else census.count(model, inputs, host)
-            return counts, Claim({}) if ranks.sequence is None else claim_batch(inputs, host)
+    def _warn_of_no_loss(self, call: str) -> None:
+        mode = self._features.loss.mode
+        names = [f"loss_mode={mode!r}"] * (mode is not None) + ["fuse_loss"] * ("fuse_loss" in self.applied)
+        if names:
+            self._warn_once(f"does not apply {' or '.join(names)} to {call}")
 
-        def check_the_sequence() -> list[int]:
-            group = SOLO if ranks.sequence is None else ranks.sequence.group
-            return agree(group, "cp_group", check_this_rank, SAME_BATCH_HINT)[0]
-
-        return np.stack(ranks.all.gather(check_the_sequence))
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned and not is_recomputing():
+            self._warned[message] = None
+            _warn(message)

@@ -1,36 +1,34 @@
 """The loss of one training call: computed in the place of the head if possible, and in the chosen mode."""
 
-import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pymmperf._utils.eager import profiled
 from pymmperf._utils.overrides import Override
 from pymmperf.context_parallel.documents import find_documents
 from pymmperf.context_parallel.sharding import SequenceSharding
 from pymmperf.distributed.groups import GroupLike
-from pymmperf.integrations.transformers.head import head_obstacle, replace_head
+from pymmperf.integrations.transformers.batch import has_stock_loss, keeps_all_logits
+from pymmperf.integrations.transformers.lm_head import replace_head, why_not_plain_head
 from pymmperf.loss.causal import causal_lm_loss
 from pymmperf.loss.linear import linear_cross_entropy
+from pymmperf.loss.modes import GLOBAL_MODES, make_targets
+from pymmperf.ops.checks import IntArray
 
 DENOMINATOR = "loss_denominator"
 """The keyword that the patch adds to the model's `forward`."""
 
 
-def has_stock_loss(model: Any) -> bool:
-    from transformers.loss.loss_utils import ForCausalLMLoss
-
-    return model.loss_function is ForCausalLMLoss
-
-
-def fusion_obstacle(model: Any, has_stock_forward: bool) -> str | None:
+def why_not_fused(model: Any, has_stock_forward: bool) -> str | None:
     """Why something other than the stock loss may need the logits; None if nothing does."""
     if not has_stock_forward:
         return "the model has a forward of its own, which may read the logits"
-    reason = head_obstacle(model.get_output_embeddings(), may_be_sharded=True)
+    reason = why_not_plain_head(model.get_output_embeddings(), may_be_sharded=True)
     return reason or (None if has_stock_loss(model) else "the model has a custom loss_function")
 
 
@@ -42,22 +40,6 @@ class LossOptions(NamedTuple):
     """The name of the attribute in the text config."""
 
 
-def check_normalisation(model: Any, inputs: Mapping[str, Any], mode: str | None, denominator: Any) -> None:
-    if mode is None:
-        if denominator is not None:
-            raise ValueError(f"{DENOMINATOR} needs a loss_mode in patch_model; the stock loss takes num_items_in_batch")
-        return
-    if not has_stock_loss(model):
-        raise ValueError(f"loss_mode={mode!r} would replace the model's custom loss_function; use one or the other")
-    if inputs.get("num_items_in_batch") is not None and denominator is not None:
-        raise ValueError(f"the call has both num_items_in_batch and {DENOMINATOR}")
-    if inputs.get("num_items_in_batch") is not None and mode != "token_mean":
-        raise ValueError(
-            f"num_items_in_batch counts labels, which is not the denominator of loss_mode={mode!r}; "
-            f"pass {DENOMINATOR} instead, or with a Trainer, give patch_model the trainer"
-        )
-
-
 def check_not_dropped(model: Any, denominator: Any) -> None:
     """For a call whose loss the patch does not make. Whoever gives a denominator no longer divides the loss."""
     if denominator is None or not torch.is_grad_enabled():
@@ -65,47 +47,92 @@ def check_not_dropped(model: Any, denominator: Any) -> None:
     if not model.training:
         raise ValueError(f"{DENOMINATOR} has no effect in evaluation mode; call model.train() first")
     raise ValueError(
-        f"{DENOMINATOR} has no effect on a call without labels; "
-        "a Trainer whose compute_loss makes the loss from the logits cannot use a loss_mode"
-    )
-
-
-def warn_bypassed(mode: str) -> None:
-    warnings.warn(
-        f"pymmperf does not apply loss_mode={mode!r} to a training call without labels. "
-        "A Trainer with label smoothing or a compute_loss_func withholds them, and makes the loss itself.",
-        RuntimeWarning,
-        stacklevel=2,
+        f"{DENOMINATOR} has no effect on a call without labels, or of the base model; "
+        "a trainer that makes the loss itself cannot use a loss_mode"
     )
 
 
 class CallLoss:
-    """Takes the place of the model's `loss_function` for one forward pass, and with `fuse`, of its head as well."""
+    """Takes the place of the model's `loss_function` for one forward pass, and if it `fuses`, of its head as well."""
 
     def __init__(
-        self, model: Any, inputs: Mapping[str, Any], options: LossOptions, denominator: Any, dp_group: GroupLike
+        self,
+        model: Any,
+        inputs: Mapping[str, Any],
+        options: LossOptions,
+        denominator: Any,
+        dp_group: GroupLike,
+        fuses: bool,
     ) -> None:
         self._model, self._inputs, self._options, self._dp_group = model, inputs, options, dp_group
-        self._denominator = inputs.get("num_items_in_batch") if denominator is None else denominator
+        self._given, self._trains = denominator, model.training and inputs.get("labels") is not None
+        self.fuses, self.mode = fuses, options.mode if self._trains else None
+        self.denominator = inputs.get("num_items_in_batch") if denominator is None else denominator
+        self.sharding: SequenceSharding | None = None
+        """If this is set, the head gets this rank's shard of the tokens."""
+        self.has_started = self._was_taken = False
         self._ignore_index = inputs.get("ignore_index", -100)
+        self._on_host: Mapping[str, Any] = inputs
         self._fused_loss: Tensor | None = None
-        self._was_taken = False
 
-    def from_logits(self, call: ExitStack) -> None:
-        call.enter_context(Override(self._model, "_loss_function", self._loss_function))
+    @property
+    def needs_all_ranks(self) -> bool:
+        """Whether the ranks' labels have yet to be counted together."""
+        return self.mode in GLOBAL_MODES and self.denominator is None
 
-    def fuse(self, call: ExitStack, sharding: SequenceSharding | None) -> None:
-        """With `sharding`, the head gets this rank's shard of the tokens."""
-        self._head, self._sharding = self._model.get_output_embeddings(), sharding
-        replace_head(call, self._head, self._head_forward)
-        self.from_logits(call)
+    def check(self) -> None:
+        """Refuse a call that would not be normalised as its caller expects."""
+        mode, has_count = self.mode, self._inputs.get("num_items_in_batch") is not None
+        if not self._trains:
+            check_not_dropped(self._model, self._given)
+        elif mode is None:
+            if self._given is not None:
+                raise ValueError(
+                    f"{DENOMINATOR} needs a loss_mode in patch_model; the stock loss takes num_items_in_batch"
+                )
+        elif not has_stock_loss(self._model):
+            raise ValueError(f"loss_mode={mode!r} would replace the model's custom loss_function; use one or the other")
+        elif has_count and self._given is not None:
+            raise ValueError(f"the call has both num_items_in_batch and {DENOMINATOR}")
+        elif has_count and mode != "token_mean":
+            raise ValueError(
+                f"num_items_in_batch counts labels, which is not the denominator of loss_mode={mode!r}; "
+                f"pass {DENOMINATOR} instead, or with a Trainer, give patch_model the trainer"
+            )
 
-    def check_taken(self) -> None:
-        if not self._was_taken:
+    def count_labels(self, host: Mapping[str, Tensor]) -> IntArray:
+        """Keep the fields on the host, and return the bits of this rank's share of the denominator, if it has one.
+
+        An unfused model may change its labels, so there they are counted when they reach the loss.
+        """
+        self._on_host = {**self._inputs, **host}
+        if self.mode is None or not (self.needs_all_ranks and self.fuses and keeps_all_logits(self._inputs)):
+            return np.zeros(0, dtype=np.int64)
+        documents, is_shifted = find_documents(self._on_host), "shift_labels" in host
+        labels = _shaped(host["shift_labels" if is_shifted else "labels"], torch.Size(documents.is_real.shape))
+        share = make_targets(labels, self.mode, documents.bounds, self._ignore_index, is_shifted).divisor_share
+        return np.array([share], dtype=np.float64).view(np.int64)
+
+    def enter(self, stack: ExitStack) -> None:
+        if self.fuses:
+            self._head = self._model.get_output_embeddings()
+            replace_head(stack, self._head, self._head_forward)
+        if self.fuses or self.mode is not None:
+            stack.enter_context(Override(self._model, "_loss_function", self._loss_function))
+
+    def finish(self, output: Any) -> Any:
+        """Return the model's output, less what took the place of the logits."""
+        if (self.fuses or self.mode is not None) and not self._was_taken:
             raise RuntimeError(
                 f"{type(self._model).__name__} made its loss without its loss_function, so the patch cannot set it; "
                 "call patch_model with fuse_loss=False and no loss_mode"
             )
+        if not self.fuses:
+            return output
+        wants_dict = self._inputs.get("return_dict")
+        if self._model.config.return_dict if wants_dict is None else wants_dict:
+            return type(output)(**{name: value for name, value in output.items() if name != "logits"})
+        return tuple(None if name == "logits" else value for name, value in output.items())
 
     def _head_forward(self, hidden: Tensor) -> Tensor:
         cap = self._options.softcap
@@ -115,16 +142,17 @@ class CallLoss:
             "workspace_bytes": self._options.workspace_bytes,
         }
         # The loss is kept here too, since FSDP2 may round what a module returns, and Gemma caps it.
-        if self._options.mode is None and self._sharding is None:
-            self._fused_loss = self._as_stock(hidden, self._head.weight, options)
-        else:
-            self._fused_loss = self._in_mode(hidden, self._head.weight, self._inputs, self._sharding, options)
+        with profiled("loss"):
+            if self.mode is None and self.sharding is None:
+                self._fused_loss = self._as_stock(hidden, self._head.weight, options)
+            else:
+                self._fused_loss = self._in_mode(hidden, self._head.weight, self._on_host, options)
         return self._fused_loss
 
     def _loss_function(self, logits: Tensor, labels: Tensor, *_vocab_size: int, **options: Any) -> Tensor:
         self._was_taken = True
         if self._fused_loss is None:
-            return self._in_mode(logits, None, {"labels": labels, **options}, None, {})
+            return self._in_mode(logits, None, {"labels": labels, **options}, {})
         if labels is not self._inputs["labels"] and not torch.equal(labels, self._inputs["labels"].to(labels.device)):
             raise RuntimeError(f"{type(self._model).__name__} changed the labels; patch it with fuse_loss=False")
         # Trainer and some models change the loss in place, which would drop the hook that FSDP2 has put on it.
@@ -136,14 +164,14 @@ class CallLoss:
         if labels is None:
             labels = nn.functional.pad(self._inputs["labels"][..., 1:], (0, 1), value=self._ignore_index)
         labels = _shaped(labels, hidden.shape[:-1]).to(hidden.device)
-        reduction = "mean" if self._denominator is None else "sum"
+        reduction = "mean" if self.denominator is None else "sum"
         loss = linear_cross_entropy(
             hidden, weight, labels, reduction=reduction, ignore_index=self._ignore_index, **options
         )
-        if self._denominator is None:
+        if self.denominator is None:
             return loss
         # Not clamped to 1: a count averaged over ranks can be a fraction.
-        label_count = torch.as_tensor(self._denominator, device=hidden.device)
+        label_count = torch.as_tensor(self.denominator, device=hidden.device)
         return loss / torch.where(label_count == 0, 1, label_count)
 
     def _in_mode(
@@ -151,21 +179,21 @@ class CallLoss:
         hidden: Tensor,
         weight: Tensor | None,
         targets: Mapping[str, Any],
-        sharding: SequenceSharding | None,
         options: dict[str, Any],
     ) -> Tensor:
-        is_shifted, mode = targets.get("shift_labels") is not None, self._options.mode
+        is_shifted, mode, sharding = targets.get("shift_labels") is not None, self.mode, self.sharding
+        self.has_started = True
         tokens = hidden.shape[:-1] if sharding is None else torch.Size([*hidden.shape[:-2], sharding.length])
         loss, whole = causal_lm_loss(
             hidden,
             weight,
             _shaped(targets["shift_labels" if is_shifted else "labels"], tokens),
-            mode=mode or ("micro_batch_mean" if self._denominator is None else "token_mean"),
-            denominator=self._denominator,
+            mode=mode or ("micro_batch_mean" if self.denominator is None else "token_mean"),
+            denominator=self.denominator,
             dp_group=self._dp_group,
             sharding=sharding,
             # The stock loss knows no documents, and Trainer's count of labels does not either.
-            cu_seqlens=None if mode is None else find_documents(self._inputs).bounds,
+            cu_seqlens=None if mode is None else find_documents(self._on_host).bounds,
             shifted=is_shifted,
             ignore_index=self._ignore_index,
             **options,
@@ -177,10 +205,3 @@ class CallLoss:
 def _shaped(labels: Tensor, tokens: torch.Size) -> Tensor:
     """The stock loss flattens both, so it takes labels of any shape with the right size."""
     return labels.reshape(tokens) if labels.numel() == tokens.numel() else labels
-
-
-def without_logits(output: Any, as_tuple: bool) -> Any:
-    """The model's output, less what stood in for the logits."""
-    if as_tuple:
-        return tuple(None if name == "logits" else value for name, value in output.items())
-    return type(output)(**{name: value for name, value in output.items() if name != "logits"})

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pymmperf._utils.overrides import Override
 from pymmperf.integrations.transformers.batch import text_name
-from pymmperf.integrations.transformers.head import replace_head
+from pymmperf.integrations.transformers.lm_head import replace_head
 
 _TOKENS, _LABEL_COUNT = 4, 12345
 _KEEP_VALUES = (Tensor.float, Tensor.contiguous)
@@ -63,7 +63,7 @@ class _LogitsRead(BaseException):
 
 
 class _Untouchable(Tensor):
-    """Stands in for the logits. Unlike a test of values, this also sees a second use of them, such as a z-loss."""
+    """Takes the place of the logits. Unlike a test of values, this also sees a second use of them, such as a z-loss."""
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -74,7 +74,7 @@ class _Untouchable(Tensor):
         raise _LogitsRead(func.__name__)
 
 
-def logits_obstacle(model: Any) -> str | None:
+def why_not_fused_by_trial(model: Any) -> str | None:
     """Why the model's own loss cannot be computed in the place of the head; None if it can."""
     try:
         return _follow_the_logits(model)
@@ -87,12 +87,12 @@ def logits_obstacle(model: Any) -> str | None:
 def _follow_the_logits(model: Any) -> str | None:
     device = model.get_input_embeddings().weight.device
     ids = torch.arange(_TOKENS, device=device)[None]
-    stand_in = torch.zeros(1, _TOKENS, 1, device=device).as_subclass(_Untouchable)
+    placeholder = torch.zeros(1, _TOKENS, 1, device=device).as_subclass(_Untouchable)
     head_inputs, loss_inputs = [], []
 
     def head(hidden: Tensor) -> Tensor:
         head_inputs.append(tuple(hidden.shape[:-1]))
-        return stand_in
+        return placeholder
 
     def loss_function(logits: Tensor, labels: Tensor, vocab_size: int | None = None, **options: Any) -> Tensor:
         loss_inputs.append((logits, labels, options))
@@ -100,7 +100,7 @@ def _follow_the_logits(model: Any) -> str | None:
 
     with _trial(model, head, device), Override(model, "_loss_function", loss_function):
         model.train()(input_ids=ids, labels=ids.clone(), num_items_in_batch=_LABEL_COUNT, return_dict=True)
-    if head_inputs != [(1, _TOKENS)] or len(loss_inputs) != 1 or loss_inputs[0][0] is not stand_in:
+    if head_inputs != [(1, _TOKENS)] or len(loss_inputs) != 1 or loss_inputs[0][0] is not placeholder:
         return "the model does not make one call of its head and hand the result to its loss_function"
     _, given_labels, options = loss_inputs[0]
     if not torch.equal(given_labels, ids) or "shift_labels" in options or "ignore_index" in options:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import nn
 
-from pymmperf.integrations.transformers import qwen, tiled
 from pymmperf.integrations.transformers.family import ModelFamily
+from pymmperf.integrations.transformers.models import qwen, tiled
 
 Description: TypeAlias = ModelFamily | Callable[[Any], ModelFamily]
 
@@ -42,6 +42,14 @@ def register_family(model_class: type, family: Description) -> None:
 
     Args:
         family: a `ModelFamily`, or a function from the model's config to one.
+
+    Raises:
+        TypeError: if an argument has the wrong type.
+
+    Example:
+        >>> import transformers
+        >>> class MyLlama(transformers.LlamaForCausalLM): ...
+        >>> pymmperf.register_family(MyLlama, pymmperf.ModelFamily(trust_head=True, context_parallel=True))
     """
     if not isinstance(model_class, type) or not _is_pretrained(model_class):
         raise TypeError(f"model_class must be a subclass of transformers' PreTrainedModel, got {model_class!r}")

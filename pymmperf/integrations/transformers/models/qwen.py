@@ -12,7 +12,7 @@ from pymmperf.balance.encoder.spec import EncoderSpec
 from pymmperf.balance.rows import Rows
 from pymmperf.integrations.transformers.family import Modality, ModelFamily, Tower
 
-# A collator may precompute these from its own items, so they do not fit the items that a rank is dealt.
+# A collator may precompute these from its own items, so they do not fit the items that are assigned to a rank.
 _PRECOMPUTED_VISION = (
     *("position_ids", "cu_seqlens", "max_seqlen", "window_index", "cu_window_seqlens", "max_window_seqlen"),
     *("interp_indices", "interp_weights"),
@@ -72,12 +72,13 @@ def _vision_tower(config: Any) -> Tower:
             raise ValueError(f"the pixels have shape {list(pixels.shape)}, but the grid describes {[patches, width]}")
         return patches // merge**2
 
+    modality = partial(Modality, count=count, item_sizes=lambda _pixels, grid: grid)
     return Tower(
         encoder="model.visual",
         spec=describe_vision_encoder(config.vision_config),
         modalities=[
-            Modality("pixel_values", sizes="image_grid_thw", token_id=config.image_token_id, count=count),
-            Modality("pixel_values_videos", sizes="video_grid_thw", token_id=config.video_token_id, count=count),
+            modality("pixel_values", sizes="image_grid_thw", token_id=config.image_token_id),
+            modality("pixel_values_videos", sizes="video_grid_thw", token_id=config.video_token_id),
         ],
         features="model.get_image_features",
         blank={"pixel_values": torch.ones(merge**2, width), "image_grid_thw": torch.tensor([[1, merge, merge]])},
@@ -110,7 +111,13 @@ def _audio_tower(config: Any) -> Tower:
             blank=_SHORTEST_CLIP,
         ),
         modalities=[
-            Modality("input_features", sizes="feature_attention_mask", token_id=config.audio_token_id, count=count)
+            Modality(
+                "input_features",
+                sizes="feature_attention_mask",
+                token_id=config.audio_token_id,
+                count=count,
+                item_sizes=lambda _features, mask: mask.sum(1),
+            )
         ],
         features="model.get_audio_features",
         blank={

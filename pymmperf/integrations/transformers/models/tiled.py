@@ -36,9 +36,9 @@ def internvl(config: Any) -> ModelFamily:
         spec=EncoderSpec(
             inputs={"pixel_values": Rows()}, outputs={"last_hidden_state" if takes_last else "hidden_states": Rows()}
         ),
-        modalities=[Modality("pixel_values", token_id=config.image_token_id, count=count)],
+        modalities=[Modality("pixel_values", token_id=config.image_token_id, count=count, item_sizes=_tile_sizes)],
         features="model.get_image_features",
-        blank={"pixel_values": _blank_tile(vision)},
+        blank={"pixel_values": _dummy_tile(vision)},
         projector="model.multi_modal_projector",
         options=_FEATURE_OPTIONS,
         uniform_dims=3,
@@ -68,9 +68,9 @@ def llava(config: Any) -> ModelFamily:
     tower = Tower(
         encoder="model.vision_tower",
         spec=EncoderSpec(inputs={"pixel_values": Rows()}, outputs={"hidden_states": Rows()}),
-        modalities=[Modality("pixel_values", token_id=config.image_token_id, count=count)],
+        modalities=[Modality("pixel_values", token_id=config.image_token_id, count=count, item_sizes=_tile_sizes)],
         features="model.get_image_features",
-        blank={"pixel_values": _blank_tile(vision)},
+        blank={"pixel_values": _dummy_tile(vision)},
         projector="model.multi_modal_projector",
         options=(*_FEATURE_OPTIONS, "output_hidden_states"),
         uniform_dims=3,
@@ -104,7 +104,7 @@ def smolvlm(config: Any) -> ModelFamily:
         ),
         modalities=[Modality("pixel_values", token_id=config.image_token_id, count=count)],
         features="model.get_image_features",
-        blank={"pixel_values": _blank_tile(vision)[None]},
+        blank={"pixel_values": _dummy_tile(vision)[None]},
         projector="model.connector",
         uniform_dims=3,
     )
@@ -120,7 +120,11 @@ def _pair(size: Any) -> tuple[int, ...]:
     return (size, size) if isinstance(size, int) else tuple(size)
 
 
-def _blank_tile(vision: Any) -> Tensor:
+def _tile_sizes(tiles: Tensor, _sizes: None) -> list[int]:
+    return [1] * len(tiles)
+
+
+def _dummy_tile(vision: Any) -> Tensor:
     return torch.ones(1, vision.num_channels, *_pair(vision.image_size))
 
 

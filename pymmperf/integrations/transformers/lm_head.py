@@ -10,10 +10,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from pymmperf._utils.overrides import Override
+from pymmperf._utils.versions import is_tp_plan_forward
 from pymmperf.ops.cross_entropy.arguments import is_dtensor
 
 
-def head_obstacle(head: nn.Module | None, *, may_be_sharded: bool = False) -> str | None:
+def why_not_plain_head(head: nn.Module | None, *, may_be_sharded: bool = False) -> str | None:
     """Why the head is not a plain product; None if it is. With `may_be_sharded`, column-wise TP counts as one."""
     if head is None:
         return "the model has no language-model head"
@@ -46,12 +47,6 @@ def replace_head(call: ExitStack, head: nn.Module, forward: Callable[[Tensor], T
         call.enter_context(Override(head, "_forward_hooks", hooks))
 
 
-def is_tensor_parallel(module: nn.Module) -> bool:
-    """Whether torch's `parallelize_module` or a `tp_plan` of transformers has sharded the module's weight."""
-    is_marked = "_distribute_module_applied" in vars(module) or _is_planned(vars(module).get("forward"))
-    return is_marked and is_dtensor(module._parameters.get("weight"))
-
-
 def _captured(function: Any, name: str) -> Any:
     return inspect.getclosurevars(function).nonlocals.get(name) if inspect.isfunction(function) else None
 
@@ -64,13 +59,9 @@ def _is_columnwise_hook(hook: Any) -> bool:
     return getattr(lay_out, "__qualname__", None) == "ColwiseParallel._prepare_output_fn"
 
 
-def _is_planned(forward: Any) -> bool:
-    return getattr(forward, "__module__", None) == "transformers.distributed.tensor_parallel"
-
-
 def _is_columnwise_forward(forward: Any) -> bool:
     """Whether it is transformers' column-wise wrapper, straight around a linear layer that gets whole rows."""
-    if not _is_planned(forward):
+    if not is_tp_plan_forward(forward):
         return False
     style, wrapped = _captured(forward, "self"), _captured(forward, "original_forward")
     is_linear = getattr(wrapped, "__func__", None) is nn.Linear.forward

@@ -6,32 +6,29 @@ from typing import Any
 import torch
 from torch import nn
 
-from pymmperf.balance.encoder.arguments import Arguments, Parameters
+from pymmperf.balance.encoder.arguments import Arguments
 from pymmperf.balance.encoder.inputs import read_own_sizes
 from pymmperf.balance.encoder.outputs import find_leaves, with_tensors
-from pymmperf.balance.encoder.runner import Runner
+from pymmperf.balance.encoder.runner import Announcement, EncoderRunner
 
 
-def run_stand_in(
-    runner: Runner,
+def run_dummy(
+    runner: EncoderRunner,
     encoder: nn.Module,
     forward: Callable[..., Any],
-    parameters: Parameters,
-    /,
-    *args: Any,
-    **kwargs: Any,
+    arguments: Arguments,
+    announcement: Announcement | None,
 ) -> Any:
-    """`runner.run`, except that the given items take no part in the plan. Their features are zeros."""
-    spec, arguments = runner.spec, Arguments(parameters, args, kwargs)
-    first = next(iter(spec.inputs))
-    sizes = read_own_sizes(spec, arguments, arguments.label(first), arguments.get(first))
+    """Like `runner.run`, except that the given items take no part in the plan. Their features are zeros."""
+    spec = runner.spec
+    sizes = read_own_sizes(spec, arguments)
     for key, rows in spec.inputs.items():
         if (x := arguments.get(key)) is not None:
             arguments.set(key, x.narrow(rows.dim, 0, 0))
     if spec.sizes_key is not None:
         arguments.set(spec.sizes_key, arguments.get(spec.sizes_key)[:0])
 
-    output = runner.run(encoder, forward, parameters, *arguments.args, **arguments.kwargs)
+    output = runner.run(encoder, forward, arguments, announcement)
     leaves, fields, features = find_leaves(spec, output), list(spec.output_fields.values()), []
     for leaf in leaves:
         rows, shape = fields[leaf.field], list(leaf.tensor.shape)

@@ -1,0 +1,164 @@
+"""One training call of a patched model: one read of the batch, one all-gather, and the plans that follow from it."""
+
+import math
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from torch import nn
+
+from pymmperf._utils.eager import is_recomputing, profiled, run_eagerly
+from pymmperf.balance.encoder.fsdp import has_own_collectives
+from pymmperf.context_parallel.documents import DOCUMENT_FIELDS
+from pymmperf.distributed.groups import SOLO
+from pymmperf.distributed.metadata import all_gather_metadata
+from pymmperf.integrations.transformers import batch
+from pymmperf.integrations.transformers.context_parallel import SAME_BATCH_HINT, ShardedDecoder, describe_sequence
+from pymmperf.integrations.transformers.encoders import EncoderCallSync, EncoderPass, TowerPlan
+from pymmperf.integrations.transformers.family import ModelFamily, resolve
+from pymmperf.integrations.transformers.loss import CallLoss, LossOptions
+from pymmperf.integrations.transformers.ranks import Ranks
+from pymmperf.ops.checks import IntArray
+
+KEYWORD = "pymmperf_call"
+"""Carries a call to the base model and the decoder, so that checkpointing hands it to them again in backward."""
+
+
+class Features(NamedTuple):
+    """What `patch_model` has settled on. Pickled models hold this, so add fields at the end, with defaults."""
+
+    ranks: Ranks | None
+    encoders: EncoderCallSync | None
+    fuses: bool
+    loss: LossOptions
+    parallel_evaluation: bool
+    applied: tuple[str, ...]
+    skipped: dict[str, str]
+    parallel_encoder_calls: bool = False
+
+
+class DecoderPlan(Protocol):
+    """How one call's tokens are spread over the ranks inside the decoder."""
+
+    def run(self, decoder: Any, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Call the decoder's stock `forward`. Checkpointing may repeat this in the backward pass."""
+
+    def join_after_error(self, error: Exception) -> bool:
+        """Take part in the exchanges that are left. Return whether the other ranks can carry on after them."""
+
+
+class ModelCall:
+    """`inputs` are the arguments by name. `ranks` is None unless all ranks make this call together."""
+
+    def __init__(
+        self, model: Any, family: ModelFamily, features: Features, inputs: dict[str, Any], ranks: Ranks | None
+    ) -> None:
+        self._model, self._family, self._encoders = model, family, features.encoders
+        self.inputs, self._ranks = inputs, ranks
+        self.towers: list[TowerPlan] = []
+        self.decoder: DecoderPlan | None = None
+        self.communicates = self.has_run_decoder = False
+
+    def plan(self, loss: CallLoss) -> None:
+        """Check the batch, and agree with the other ranks on all that follows. If one raises here, all do."""
+        self.loss, ranks = loss, self._ranks
+        if ranks is not None and (self._encoders is not None or ranks.sequence is not SOLO):
+            self.communicates = True
+            self._plan_together(ranks, loss)
+        else:
+            loss.check()
+            self.communicates = ranks is not None and loss.needs_all_ranks
+
+    @run_eagerly
+    def _plan_together(self, ranks: Ranks, loss: CallLoss) -> None:
+        model, inputs, encoders = self._model, self.inputs, self._encoders
+        is_sharded, fuses = ranks.sequence is not SOLO, loss.fuses
+        with (
+            profiled("plan"),
+            all_gather_metadata(ranks.all) as metadata,
+            all_gather_metadata(ranks.sequence, "cp_group", SAME_BATCH_HINT) as sequence,
+        ):
+            loss.check()
+            reads_documents = is_sharded or loss.mode is not None
+            towers = () if encoders is None else encoders.family.towers
+            host = batch.on_host(inputs, towers, DOCUMENT_FIELDS if reads_documents else ())
+            batch.check_text(model, inputs, host)
+            described = {"labels": loss.count_labels(host)}
+            if encoders is not None:
+                ranks.check_tensor_parallelism(model)
+                described |= encoders.describe(model, inputs, host)
+            if is_sharded:
+                describe_sequence(sequence, inputs, host, fuses)
+            metadata.same["counting the labels of all ranks"] = loss.needs_all_ranks
+            metadata.sizes = _join(described)
+
+        gathered = _split(metadata.all_sizes, list(described))
+        if all(map(len, gathered["labels"])):
+            loss.denominator = math.fsum(np.concatenate(gathered["labels"]).view(np.float64)) / ranks.all.size()
+        if encoders is not None:
+            self.towers = encoders.plan(gathered, ranks.all.rank())
+        if is_sharded:
+            keeps_shard = fuses and batch.keeps_all_logits(inputs)
+            self.decoder = sharded = ShardedDecoder(self._family, inputs, ranks.sequence, gathers=not keeps_shard)
+            if keeps_shard:
+                loss.sharding = sharded.sharding
+
+    def run(self, forward: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
+        """Run the stock `forward` of the model or of its base model. Checkpointing may repeat the latter."""
+        if not self.communicates:
+            return forward(*args, **kwargs)
+        encoders = (
+            None if self._encoders is None else EncoderPass(self._encoders, self.towers, self._model, self.inputs)
+        )
+        with ExitStack() as stack:
+            self._enter(stack, encoders)
+            try:
+                output = forward(*args, **kwargs)
+            except Exception as error:
+                self._join_after_error(encoders, error)
+                raise
+        if self.decoder is not None and not self.has_run_decoder:
+            raise RuntimeError(f"the forward of {self._family.decoder} has been replaced; call patch_model again")
+        return output
+
+    @run_eagerly
+    def _enter(self, stack: ExitStack, encoders: EncoderPass | None) -> None:
+        def add_keyword(_module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+            return args, kwargs | {KEYWORD: self}
+
+        decoders = [] if self.decoder is None else [resolve(self._model, self._family.decoder)]
+        for module in {self._model.base_model, *decoders} - {self._model}:
+            stack.enter_context(module.register_forward_pre_hook(add_keyword, prepend=True, with_kwargs=True))
+        if encoders is not None:
+            encoders.enter(stack)
+
+    @run_eagerly
+    def _join_after_error(self, encoders: EncoderPass | None, error: Exception) -> None:
+        """Let the other ranks finish their forward pass, unless they wait in collectives that are not ours."""
+        if self._ranks is None or is_recomputing() or has_own_collectives(self._model):
+            return
+        traceback.clear_frames(error.__traceback__)  # After running out of memory, this frees the activations.
+        for plan in (encoders, self.decoder):
+            if plan is not None and not plan.join_after_error(error):
+                return
+        if self.loss.needs_all_ranks and not self.loss.has_started:
+            with all_gather_metadata(self._ranks.all):
+                raise error
+
+
+def _join(arrays: Mapping[str, Any]) -> IntArray:
+    """Lay the arrays end to end, after their lengths."""
+    parts = [np.asarray(array, dtype=np.int64).reshape(-1) for array in arrays.values()]
+    return np.concatenate([[len(part) for part in parts], *parts])
+
+
+def _split(by_rank: list[IntArray], names: list[str]) -> dict[str, list[IntArray]]:
+    """Undo `_join`, and return every rank's array for each name."""
+    ends = len(names) + np.cumsum([row[: len(names)] for row in by_rank], axis=1)
+    bounds = np.pad(ends, [(0, 0), (1, 0)], constant_values=len(names)).tolist()
+    return {
+        name: [row[own[index] : own[index + 1]] for row, own in zip(by_rank, bounds, strict=True)]
+        for index, name in enumerate(names)
+    }

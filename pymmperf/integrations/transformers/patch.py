@@ -1,0 +1,174 @@
+"""`patch_model`: balanced encoders, a fused loss and context parallelism for stock transformers models."""
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch.distributed as dist
+from torch import nn
+
+from pymmperf.distributed.groups import SOLO, GroupLike, resolve_group, warn_if_too_early
+from pymmperf.distributed.metadata import all_gather_metadata
+from pymmperf.integrations.transformers.batch import has_stock_loss
+from pymmperf.integrations.transformers.call import Features
+from pymmperf.integrations.transformers.encoders import EncoderCallSync
+from pymmperf.integrations.transformers.family import ModelFamily, resolve
+from pymmperf.integrations.transformers.forward import runs_forward_of
+from pymmperf.integrations.transformers.handle import PatchHandle, remove_patch
+from pymmperf.integrations.transformers.loss import LossOptions, why_not_fused
+from pymmperf.integrations.transformers.probe import why_not_fused_by_trial
+from pymmperf.integrations.transformers.ranks import Ranks
+from pymmperf.integrations.transformers.registry import find_model
+from pymmperf.integrations.transformers.trainer import check_trainer
+from pymmperf.loss.modes import MODES, LossMode
+from pymmperf.ops.checks import as_int, check_choice
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+
+def patch_model(
+    model: nn.Module,
+    *,
+    dp_group: GroupLike = None,
+    cp_group: GroupLike = None,
+    balance_encoder: bool = True,
+    fuse_loss: bool = True,
+    loss_mode: LossMode | None = None,
+    trainer: "Trainer | None" = None,
+    parallel_evaluation: bool = False,
+    parallel_encoder_calls: bool = False,
+    workspace_bytes: int | None = None,
+) -> PatchHandle:
+    """Speed up the training of a transformers model, with the same loss and gradients.
+
+    Call it on every rank, after `init_process_group` and before DDP or `fully_shard`. It changes no parameter
+    and no checkpoint key, and only training calls differ: evaluation and `generate` run the stock code and no
+    collective. Patching again replaces the earlier patch. A model of no known family gets what is safe, and a
+    warning says what that is; `register_family` describes further ones.
+
+    With `balance_encoder`, `cp_group` or `loss_mode`, it makes a process group and all-gathers the options. A training
+    call then makes one all-gather of sizes, and for each encoder call in which items move, an all-to-all each way.
+    Calls of the base model, `model.model(...)`, are training calls too.
+
+    Args:
+        model: a transformers model with a language-model head, or a wrapper around one.
+        dp_group: the ranks that share images. The default is all ranks, or none without torch.distributed. It may
+            hold the ranks of `cp_group` or not, but no tensor-parallel ones. Under FSDP2, the two groups together
+            must span every rank that an encoder is sharded over.
+        cp_group: the ranks that share each sequence, with Ulysses attention. They are all given the same whole
+            batch, and DDP or FSDP2 must average over them too. None is no context parallelism.
+        balance_encoder: share images, videos and audio among the ranks by their cost. All ranks of the group then
+            have to make equally many training calls, which rules out DDP's `join`. In a step with no items on
+            any rank, a trainable encoder gets zero gradients rather than none, as default DDP requires.
+        fuse_loss: compute the loss without the logits. A training call with labels then returns `logits=None`.
+        loss_mode: a mode of `causal_lm_loss`; None normalises as the stock model does. With a mode, a training call
+            takes the keyword `loss_denominator`, for gradient accumulation.
+        trainer: the model's `transformers.Trainer`, which then applies `loss_mode` to each whole optimiser step.
+        parallel_evaluation: evaluation calls with labels are balanced and context-parallel too, so all ranks must
+            make them together. FSDP2 needs that to evaluate batches whose modalities differ between ranks.
+        parallel_encoder_calls: calls of an encoder from outside the model are balanced too while the model trains,
+            so all ranks must make them together.
+        workspace_bytes: the fused loss's memory budget; the default is that of `linear_cross_entropy`.
+
+    Returns:
+        A handle that says what was applied and how often it has run, and that removes the patch.
+
+    Raises:
+        TypeError, ValueError: if an option is wrong or differs between ranks; on all ranks, if they communicate.
+        NotImplementedError: for `cp_group` with a model that is not known to allow it.
+
+    Example:
+        >>> import transformers
+        >>> config = transformers.LlamaConfig(hidden_size=32, intermediate_size=8, num_hidden_layers=1, vocab_size=9)
+        >>> model, ids = transformers.LlamaForCausalLM(config), torch.arange(4)[None]  # [samples, tokens]
+        >>> print(pymmperf.patch_model(model))
+        LlamaForCausalLM: applied fuse_loss
+        >>> model(ids, labels=ids).loss.backward()
+    """
+    target, stock_class, described = find_model(model)
+    family, name = described or ModelFamily(), type(target).__name__
+    balances = bool(balance_encoder and family.towers)
+    if cp_group is not None and resolve_group(cp_group, "cp_group").size() == 1:
+        cp_group = None
+    if balances or loss_mode is not None:
+        warn_if_too_early("patch_model", dp_group)
+    has_peers = dist.is_initialized() and dist.get_world_size() > 1
+    ranks = Ranks(dp_group, cp_group) if has_peers and (balances or cp_group is not None or loss_mode) else None
+
+    with all_gather_metadata(SOLO if ranks is None else ranks.all, "patch_model") as metadata:
+        if workspace_bytes is not None:
+            workspace_bytes = as_int("workspace_bytes", workspace_bytes, minimum=1)
+        if loss_mode is not None:
+            check_choice("loss_mode", loss_mode, MODES)
+            if not has_stock_loss(target) or getattr(target.config, "is_encoder_decoder", False):
+                raise ValueError(f"loss_mode needs transformers' next-token loss, but {name} has another loss_function")
+        if trainer is not None:
+            check_trainer(trainer, target, loss_mode)
+        if cp_group is not None and not family.context_parallel:
+            raise NotImplementedError(
+                f"{name} is not known to mix tokens in attention alone, which context parallelism needs; "
+                "if it does, say so with register_family"
+            )
+        _check_paths(target, family)
+        metadata.same = {
+            "balance_encoder": balances,
+            "fuse_loss": bool(fuse_loss),
+            "loss_mode": loss_mode,
+            "giving a trainer with loss_mode": trainer is not None and loss_mode is not None,
+            "parallel_evaluation": bool(parallel_evaluation),
+            "parallel_encoder_calls": bool(parallel_encoder_calls),
+            "the size of cp_group": 1 if ranks is None else ranks.sequence.size(),
+        }
+        metadata.sizes = 0 if ranks is None else ranks.leader()
+    remove_patch(target)
+    encoders = None
+    if balances and ranks is not None and ranks.all.size() > 1:
+        encoders = EncoderCallSync(target, family, ranks.placement(np.concatenate(metadata.all_sizes)), ranks.all)
+
+    skipped, is_surprise = {}, described is None
+    if balance_encoder and not family.towers and (configs := _encoder_configs(target.config)):
+        skipped["balance_encoder"] = f"no family describes its {' and '.join(configs)}"
+        is_surprise = True
+    elif balances and encoders is None:
+        skipped["balance_encoder"] = "there is no other rank to share with"
+    fuses = bool(fuse_loss)
+    if fuse_loss:
+        reason = why_not_fused(target, runs_forward_of(target, stock_class))
+        if not family.trust_head and (reason := reason or why_not_fused_by_trial(target)) is not None:
+            fuses, is_surprise = False, True
+        if reason is not None:
+            skipped["fuse_loss"] = reason
+
+    is_applied = {
+        "balance_encoder": encoders is not None,
+        "fuse_loss": fuse_loss and "fuse_loss" not in skipped,
+        "loss_mode": loss_mode is not None,
+        "context_parallel": cp_group is not None,
+    }
+    applied = tuple(feature for feature, holds in is_applied.items() if holds)
+    loss = LossOptions(loss_mode, workspace_bytes, family.softcap)
+    features = Features(
+        ranks, encoders, fuses, loss, bool(parallel_evaluation), applied, skipped, bool(parallel_encoder_calls)
+    )
+    handle = PatchHandle(target, stock_class, family, features, trainer)
+    if is_surprise:
+        knows = "does not know" if described is None else "knows only part of"
+        warnings.warn(f"patch_model {knows} {handle}.", RuntimeWarning, stacklevel=2)
+    return handle
+
+
+def _check_paths(model: Any, family: ModelFamily) -> None:
+    """Now, rather than on the one rank that first needs them."""
+    paths = [family.decoder] if family.towers else []
+    if family.context_parallel:
+        paths.append(f"{family.decoder}.layers")
+    for tower in family.towers:
+        paths += [tower.encoder, tower.features, *tower.unused, *filter(None, [tower.projector])]
+    for path in paths:
+        resolve(model, path)
+
+
+def _encoder_configs(config: Any) -> list[str]:
+    kinds = ("vision", "visual", "image", "video", "audio", "speech")
+    return [name for name in config.sub_configs if name.startswith(kinds) and getattr(config, name, None) is not None]
