@@ -19,7 +19,7 @@ GLOBAL_MODES = ("token_mean", "sqrt_weighted")
 
 
 class Targets(NamedTuple):
-    """Of one whole micro-batch, on the host. Its loss is the sum of weight * cross-entropy, over a denominator."""
+    """One whole micro-batch's labels, on the host. Its loss is the sum of weight * cross-entropy, over a divisor."""
 
     labels: Tensor
     """Shifted, in int64."""
@@ -29,16 +29,12 @@ class Targets(NamedTuple):
     """Of the samples, in the flattened labels."""
     divisor_share: int | float
     """What this micro-batch adds to the denominator: an exact integer in every mode but "sqrt_weighted"."""
-
-    @property
-    def is_packed(self) -> bool:
-        """Whether some sample is only a part of its row."""
-        lengths = np.diff(self.bounds)
-        return bool(((lengths > 1) & (lengths < self.labels.shape[-1])).any())
+    is_packed: bool
+    """Whether counting by rows would be wrong. It is right for one sample with unlabelled padding after it."""
 
 
 def make_targets(labels: Tensor, mode: str, cu_seqlens: Integers | None, ignore_index: int, shifted: bool) -> Targets:
-    """Waits once for the device, if `labels` is on one."""
+    """Shift the labels within their documents, and weigh them. It is one host sync if `labels` is on a device."""
     check_choice("mode", mode, MODES)
     check_tensor("labels", labels)
     check_label_dtype(labels)
@@ -71,4 +67,8 @@ def make_targets(labels: Tensor, mode: str, cu_seqlens: Integers | None, ignore_
         sample_weights = np.maximum(labels_by_sample(given), 1) ** -0.5
         total = math.fsum(sample_weights * counts)
     weights = np.repeat(sample_weights, np.diff(bounds)).reshape(labels.shape) * (labels.numpy() != ignore_index)
-    return Targets(labels, weights, bounds, total)
+    width, lengths = max(given.shape[-1], 1), np.diff(bounds)
+    starts = bounds[:-1][(lengths > 1) & (lengths < width)]
+    labels_by_row = given if shifted else given[..., 1:]
+    is_packed = len(starts) > 0 and bool((starts % width).any() or (labels_by_row != ignore_index).sum() != count)
+    return Targets(labels, weights, bounds, total, is_packed)

@@ -170,6 +170,18 @@ def test_left_padding_brings_its_mask_and_leaves_the_stock_loss():
     torch.testing.assert_close(model(**batch).loss, (8 * model(**row(9)).loss + 3 * model(**row(4)).loss) / 11)
 
 
+@pytest.mark.parametrize("mode", ["sample_mean", "token_mean", "sqrt_weighted"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_labels_alone_give_the_denominator_of_rows_that_are_not_packed(mode, side):
+    model, stock = tiny("llama"), tiny("llama")
+    rows = [row(n) | {"position_ids": torch.arange(n)[None]} for n in (9, 4)]
+    samples = [(stock(**each).loss * (n - 1), n - 1, n) for each, n in zip(rows, (9, 4), strict=True)]
+    (batch,) = balance_samples(rows, batches_per_step=2, micro_batch_size=2, side=side)
+    patch_model(model, loss_mode=mode)
+    loss = model(**batch, loss_denominator=loss_denominator([batch["labels"]], mode=mode)).loss
+    torch.testing.assert_close(loss, step_loss(mode, [[samples]]))
+
+
 def test_a_default_mask_shows_the_sample_and_hides_the_padding():
     batches = [text([3]), {"input_ids": torch.tensor([[2, 2]])}]
     (batch,) = balance_samples(batches, batches_per_step=2, micro_batch_size=2, fill={"attention_mask": 1})
