@@ -1,8 +1,9 @@
 """The performance layer for training multimodal models with PyTorch."""
 
+from pymmperf._utils import aliases as _aliases
 from pymmperf.backend.flag import active_backend, set_backend, use_backend
 from pymmperf.balance.costs import CostModel
-from pymmperf.balance.encoder import balance_encoder
+from pymmperf.balance.encoder import EncoderBalancer, balance_encoder
 from pymmperf.balance.encoder.spec import EncoderSpec
 from pymmperf.balance.report import BalanceReport
 from pymmperf.balance.rows import Rows
@@ -12,14 +13,16 @@ from pymmperf.context_parallel.batch import shard_batch
 from pymmperf.context_parallel.documents import Documents, find_documents
 from pymmperf.context_parallel.sharding import SequenceSharding
 from pymmperf.context_parallel.ulysses import ulysses_attention
-from pymmperf.distributed.ragged import ragged_all_gather, ragged_split
+from pymmperf.distributed.ragged import Joined, ragged_all_gather, ragged_split
 from pymmperf.integrations.megatron import bind_megatron
 from pymmperf.integrations.transformers import patch_model
 from pymmperf.integrations.transformers.family import Modality, ModelFamily, Tower
+from pymmperf.integrations.transformers.handle import PatchHandle
 from pymmperf.integrations.transformers.registry import register_family
 from pymmperf.layouts import ModuleLayouts
+from pymmperf.layouts.layout import Layout
 from pymmperf.loss.causal import causal_lm_loss
-from pymmperf.loss.denominator import loss_denominator
+from pymmperf.loss.denominator import Denominator, loss_denominator
 from pymmperf.loss.linear import linear_cross_entropy
 from pymmperf.ops.rank_table import Plan, plan_balance
 from pymmperf.ops.segments import pad_segments, take_segments, unpad_segments
@@ -27,15 +30,22 @@ from pymmperf.ops.zigzag import zigzag_restore, zigzag_shard
 
 __version__ = "0.1.0"
 
+_aliases.add_old_module_paths()
+
 __all__ = [
     "BalanceReport",
     "CostModel",
+    "Denominator",
     "Documents",
+    "EncoderBalancer",
     "EncoderSpec",
+    "Joined",
+    "Layout",
     "Media",
     "Modality",
     "ModelFamily",
     "ModuleLayouts",
+    "PatchHandle",
     "Plan",
     "Rows",
     "SampleBalancer",

@@ -8,10 +8,11 @@ import torch.distributed as dist
 
 from pymmperf.distributed.groups import SOLO, GroupLike, resolve_group
 from pymmperf.integrations.megatron import GROUP_KEYS
+from pymmperf.layouts.layout import GroupDim
 
 settings = SimpleNamespace()
 _own_state = SimpleNamespace()
-"""Stands in for Megatron's parallel_state module."""
+"""Takes the place of Megatron's parallel_state module."""
 
 
 def configure(
@@ -34,9 +35,9 @@ def configure(
         sp_group: VILA's sequence-parallel ranks.
         model_hub: has `build(config, hf_config)`, which names the class for `TransformersModel`.
         check_sizes: `all_to_all` and `gather_forward_split_backward` exchange sizes that they are not given. False
-            takes those as equal, which saves a wait for the device, but aborts or hangs if they are not.
+            takes those as equal, which saves a host sync, but aborts or hangs if they are not.
     """
-    given = {"dp": dp_group, "cp": cp_group, "tp": tp_group, "pp": pp_group}
+    given: dict[GroupDim, GroupLike] = {"dp": dp_group, "cp": cp_group, "tp": tp_group, "pp": pp_group}
     groups = {dim: None if group is None else resolve_group(group, f"{dim}_group") for dim, group in given.items()}
     settings.sp_group = None if sp_group is None else resolve_group(sp_group, "sp_group")
     vars(_own_state).update({GROUP_KEYS[dim]: group for dim, group in groups.items()})
@@ -82,7 +83,7 @@ def live_state() -> Any:
     return mpu if getattr(mpu, GROUP_KEYS["dp"], None) is not None else _own_state
 
 
-def group(dim: str, state: dict[str, Any] | None = None) -> dist.ProcessGroup:
+def group(dim: GroupDim, state: dict[str, Any] | None = None) -> dist.ProcessGroup:
     """Of a stored `state`, or the live one."""
     found = (vars(live_state()) if state is None else state).get(GROUP_KEYS[dim])
     return SOLO if found is None and dim != "dp" else resolve_group(found)

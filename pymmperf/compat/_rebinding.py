@@ -67,10 +67,12 @@ class Installation:
             pairs = {name: (_lookup(host, name), _lookup(ours, name)) for name in unit.names}
             self._waiting.remove(unit)
             pairs = {name: pair for name, pair in pairs.items() if pair[0] is not None and pair[0] is not pair[1]}
-            faults = {name: why for name, pair in pairs.items() if (why := mismatch(*pair))}
-            if faults:
+            mismatches = {name: why for name, pair in pairs.items() if (why := mismatch(*pair))}
+            if mismatches:
                 for name in pairs:
-                    self._note_left(f"{unit.host}.{name}", faults.get(name, f"it works with {next(iter(faults))}"))
+                    self._note_left(
+                        f"{unit.host}.{name}", mismatches.get(name, f"it works with {next(iter(mismatches))}")
+                    )
                 continue
             if pairs and unit.adopt is not None:
                 unit.adopt(host, ours, self._undo)

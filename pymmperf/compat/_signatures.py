@@ -1,4 +1,4 @@
-"""Whether one of our functions or classes can stand in for the host's."""
+"""Whether one of our functions or classes can replace the host's."""
 
 import inspect
 from typing import Any
@@ -36,7 +36,7 @@ def _function_mismatch(theirs: Any, ours: Any, skipped: int = 0) -> str | None:
             fits = any(each.kind is wanted.kind for each in accepted)
         else:
             places = accepted if wanted.kind is wanted.KEYWORD_ONLY else accepted[position : position + 1]
-            fits = any(_stands_in(each, wanted) for each in places)
+            fits = any(_can_replace(each, wanted) for each in places)
         if not fits:
             return f"its signature {signature} is not known"
     given = set(signature.parameters)
@@ -49,7 +49,7 @@ def _function_mismatch(theirs: Any, ours: Any, skipped: int = 0) -> str | None:
     return None
 
 
-def _stands_in(ours: inspect.Parameter, theirs: inspect.Parameter) -> bool:
+def _can_replace(ours: inspect.Parameter, theirs: inspect.Parameter) -> bool:
     same_default = (
         theirs.default is theirs.empty or theirs.name in _CORRECTED_DEFAULTS or ours.default == theirs.default
     )

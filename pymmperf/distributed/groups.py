@@ -93,20 +93,20 @@ def joint_group(first: GroupLike, second: GroupLike) -> dist.ProcessGroup:
 
 
 def _described_by_all(group: GroupLike) -> list[Any]:
-    wishes: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(wishes, _describe(group))
-    for rank, wish in enumerate(wishes):
-        if wish is None:
+    requests: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(requests, _describe(group))
+    for rank, request in enumerate(requests):
+        if request is None:
             raise ValueError(f"the group given on rank {rank} is not a process group that contains that rank")
-    return wishes
+    return requests
 
 
-def _create(wishes: list[Any]) -> dist.ProcessGroup:
+def _create(requests: list[Any]) -> dist.ProcessGroup:
     """This rank's group, from every rank's members, back end and time-out."""
     # Equal lists become one object, so that comparing them does not take a step for each member.
-    distinct = {wish: wish for wish in wishes}
+    distinct = {request: request for request in requests}
     member_lists = {members: members for members, _, _ in distinct}
-    given = [member_lists[members] for members, _, _ in wishes]
+    given = [member_lists[members] for members, _, _ in requests]
     for members in member_lists:
         if others := [member for member in members if given[member] is not members]:
             raise ValueError(
@@ -115,10 +115,10 @@ def _create(wishes: list[Any]) -> dist.ProcessGroup:
             )
     # Every rank has to create every group, in the same order.
     created = _created.setdefault(dist.group.WORLD, {})
-    for members, backend, timeout in (wish for wish in distinct if wish not in created):
+    for members, backend, timeout in (request for request in distinct if request not in created):
         backend_name = None if backend == "undefined" else backend
         created[members, backend, timeout] = dist.new_group(list(members), timeout=timeout, backend=backend_name)
-    return created[wishes[given[dist.get_rank()][0]]]
+    return created[requests[given[dist.get_rank()][0]]]
 
 
 def apart_from_ddp(group: dist.ProcessGroup) -> dist.ProcessGroup:

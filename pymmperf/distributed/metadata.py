@@ -168,6 +168,12 @@ def all_gather_metadata(group: dist.ProcessGroup, name: str | None = None, hint:
     return Metadata(group, name, hint)
 
 
+def comparable(option: object) -> object:
+    """Return the name of a function or of an object's class, since the objects themselves differ between ranks."""
+    is_plain = option is None or isinstance(option, (int, float, str, list, tuple))
+    return option if is_plain else getattr(option, "__name__", type(option).__name__)
+
+
 def _assert_equal(name: str, expected: Any, first: int, found: Any, rank: int) -> None:
     if found != expected:
         raise ValueError(f"{name} is {expected} on rank {first} of the group, but {found} on rank {rank}")

@@ -43,13 +43,13 @@ def row_bytes(x: Tensor, dim: int) -> int:
 
 
 def main_device(tensors: Sequence[Tensor]) -> torch.device:
-    """The accelerator, if any of them lies on one."""
+    """Return the accelerator, if any of them lies on one."""
     return next((x for x in tensors if not x.is_cpu), tensors[0]).device
 
 
-def without_rows(x: Tensor | None, form: TensorMeta) -> Tensor:
-    """The empty tensor of `form`, for a rank that has nothing. What it passed instead stays in the graph."""
-    empty = form.empty()
+def without_rows(x: Tensor | None, meta: TensorMeta) -> Tensor:
+    """Return the empty tensor of `meta`, for a rank that has nothing. What it passed instead stays in the graph."""
+    empty = meta.empty()
     return x.flatten()[:0].to(empty).reshape(empty.shape) if x is not None and x.requires_grad else empty
 
 
@@ -59,7 +59,7 @@ def needing_gradient(x: Tensor, needed: bool) -> Tensor:
 
 
 def resized(x: Tensor, dim: int, length: int, fill: float = 0, side: str = "right") -> Tensor:
-    """Padded or cut on that side to `length` along `dim`."""
+    """Pad or trim `x` on that side to `length` along `dim`."""
     if length == x.shape[dim]:
         return x
     if length < x.shape[dim]:
@@ -69,7 +69,7 @@ def resized(x: Tensor, dim: int, length: int, fill: float = 0, side: str = "righ
 
 def dummy_like(x: Tensor, dim: int, rows: int) -> Tensor:
     """Made-up rows. A mask of zeros or a variance of zero would make NaN, which a gradient of zero does not cancel."""
-    blank = x.new_ones(*x.shape[:dim], rows, *x.shape[dim:][1:])
-    if blank.is_floating_point():
-        blank -= torch.arange(blank.numel(), device=blank.device).sin().square().view(blank.shape) / 4
-    return blank
+    dummy = x.new_ones(*x.shape[:dim], rows, *x.shape[dim:][1:])
+    if dummy.is_floating_point():
+        dummy -= torch.arange(dummy.numel(), device=dummy.device).sin().square().view(dummy.shape) / 4
+    return dummy

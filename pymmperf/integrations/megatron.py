@@ -11,12 +11,12 @@ from weakref import WeakSet
 import torch.distributed as dist
 
 from pymmperf.distributed.groups import resolve_group, timeout_of
-from pymmperf.distributed.metadata import all_gather_metadata
+from pymmperf.distributed.metadata import all_gather_metadata, comparable
 from pymmperf.layouts import ModuleLayouts
-from pymmperf.layouts.layout import Layout
+from pymmperf.layouts.layout import GroupDim, Layout
 
 State = dict[str, Any]
-GROUP_KEYS = {
+GROUP_KEYS: dict[GroupDim, str] = {
     "tp": "_TENSOR_MODEL_PARALLEL_GROUP",
     "cp": "_CONTEXT_PARALLEL_GROUP",
     "pp": "_PIPELINE_MODEL_PARALLEL_GROUP",
@@ -38,9 +38,13 @@ def bind_megatron(layouts: ModuleLayouts, **options: Any) -> None:
         RuntimeError: on all ranks, inside a `layouts.use` block.
 
     Example:
-        >>> pymmperf.bind_megatron(layouts)  # doctest: +SKIP
-        >>> with layouts.use("image_encoder"):  # doctest: +SKIP
-        ...     encoder = build_encoder()
+        >>> dist = torch.distributed
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> pymmperf.bind_megatron(pymmperf.ModuleLayouts({"image_encoder": {}, "text_decoder": {}}))
+        >>> from megatron.core import parallel_state
+        >>> parallel_state.get_tensor_model_parallel_world_size()
+        1
+        >>> parallel_state.destroy_model_parallel()
     """
     from megatron.core import parallel_state as mpu
 
@@ -96,12 +100,6 @@ def build_state(mpu: ModuleType, tp: int, cp: int, pp: int, **options: Any) -> S
             tensor_model_parallel_size=tp, context_parallel_size=cp, pipeline_model_parallel_size=pp, **options
         )
         return snapshot(mpu)
-
-
-def comparable(option: object) -> object:
-    """Return the name of a function or of an object's class, since the objects themselves differ between ranks."""
-    is_plain = option is None or isinstance(option, (int, float, str, list, tuple))
-    return option if is_plain else getattr(option, "__name__", type(option).__name__)
 
 
 def _checked_on_all_ranks(state: State, layout: Layout) -> State:

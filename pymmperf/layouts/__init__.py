@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from pymmperf.balance.encoder import EncoderBalancer, attach_balancer
 from pymmperf.balance.encoder.spec import EncoderSpec
@@ -20,20 +21,39 @@ from pymmperf.layouts.layout import DIMS, Layout, arrange_ranks, own_group_among
 
 
 class ModuleLayouts(Mapping[str, Layout]):
-    """Each module's `Layout`, by name. Every rank builds it alike, after `init_process_group`."""
+    """Each module's `Layout`, by name. Every rank builds it alike, after `init_process_group`.
 
-    def __init__(self, modules: Mapping[str, Any], *, decoder: str = DECODER, order: str = "tp-cp-dp-pp") -> None:
-        """
-        Args:
-            modules: for each name, a dict of "tp", "cp" and "pp" (default 1; dp is the rest), or a named DeviceMesh.
-            decoder: the module whose ranks hold the batches. Its layout is the active one unless another is in use.
-            order: from the dim whose ranks are neighbours to the one whose ranks lie furthest apart, as in Megatron.
-        """
+    That takes one metadata all-gather over all ranks, and then creates each layout's process groups.
+
+    Args:
+        modules: for each name, a dict of "tp", "cp" and "pp" (default 1; dp is the rest), or a named DeviceMesh.
+        decoder: the module whose ranks hold the batches. Its layout is the active one unless another is in use.
+        order: from the dim whose ranks are neighbours to the one whose ranks lie furthest apart, as in Megatron.
+
+    Raises:
+        ValueError: if a layout does not fit the ranks, or their arguments differ. Any rank's error is raised on all.
+
+    Example:
+        >>> dist = torch.distributed
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> layouts = pymmperf.ModuleLayouts({"image_encoder": {}, "text_decoder": {"tp": 1}})
+        >>> with layouts.use("image_encoder"):
+        ...     layouts.active
+        Layout('image_encoder', tp=1, cp=1, pp=1, dp=1)
+    """
+
+    def __init__(
+        self,
+        modules: Mapping[str, Mapping[str, int] | DeviceMesh],
+        *,
+        decoder: str = DECODER,
+        order: str = "tp-cp-dp-pp",
+    ) -> None:
         self._create(modules, decoder, order, is_config=False)
 
     @classmethod
-    def from_config(cls, config: Any, *, order: str = "tp-cp-dp-pp") -> "ModuleLayouts":
-        """From a JSON or YAML file, a nested dict or parsed arguments. A fault on one rank raises on all."""
+    def from_config(cls, config: object, *, order: str = "tp-cp-dp-pp") -> "ModuleLayouts":
+        """Read the layouts from a JSON or YAML file, a nested dict or parsed arguments. All ranks raise if one does."""
         layouts = cls.__new__(cls)
         layouts._create(config, DECODER, order, is_config=True)
         return layouts

@@ -1,7 +1,7 @@
 """`Layout`: one module's arrangement of all ranks, and its process groups."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -12,12 +12,12 @@ from pymmperf.distributed.groups import device_types, timeout_of
 from pymmperf.layouts.config import as_sizes, is_size_name
 from pymmperf.ops.checks import IntArray, check_choice
 
-DIMS = ("pp", "dp", "cp", "tp")
-_GROUPS = (*DIMS, "dp_cp")
+GroupDim = Literal["pp", "dp", "cp", "tp", "dp_cp"]
+DIMS: tuple[GroupDim, ...] = ("pp", "dp", "cp", "tp")
 
 
 def arrange_ranks(name: str, given: Any, order: str, world_size: int) -> IntArray:
-    """[pp, dp, cp, tp], from a mapping of sizes or a DeviceMesh."""
+    """Return the ranks as [pp, dp, cp, tp], from a mapping of sizes or a DeviceMesh."""
     if isinstance(given, DeviceMesh):
         names = list(given.mesh_dim_names or ())
         if not names or not set(names) <= set(DIMS) or given.size() != world_size:
@@ -46,7 +46,12 @@ def arrange_ranks(name: str, given: Any, order: str, world_size: int) -> IntArra
 
 
 class Layout:
-    """One module's tensor (tp), context (cp), pipeline (pp) and data (dp) parallelism."""
+    """One module's tensor (tp), context (cp), pipeline (pp) and data (dp) parallelism. `ModuleLayouts` makes it.
+
+    Attributes:
+        tp, cp, pp, dp: the sizes.
+        ranks: [pp, dp, cp, tp], the global ranks.
+    """
 
     def __init__(self, name: str, ranks: IntArray, alone: dist.ProcessGroup, given: object) -> None:
         """Every rank makes every layout, in one order. `alone` is the group of just this rank."""
@@ -65,12 +70,13 @@ class Layout:
     def __repr__(self) -> str:
         return f"Layout({self.name!r}, tp={self.tp}, cp={self.cp}, pp={self.pp}, dp={self.dp})"
 
-    def group(self, dim: str) -> dist.ProcessGroup:
-        """This rank's group along "tp", "cp", "pp" or "dp"; or "dp_cp", over which gradients are averaged."""
-        check_choice("dim", dim, _GROUPS)
+    def group(self, dim: GroupDim) -> dist.ProcessGroup:
+        """Return this rank's group along "tp", "cp", "pp" or "dp"; or "dp_cp", over which gradients are averaged."""
+        check_choice("dim", dim, get_args(GroupDim))
         return self._groups[dim]
 
-    def rank(self, dim: str) -> int:
+    def rank(self, dim: GroupDim) -> int:
+        """Return this rank's place in `group(dim)`."""
         return self.group(dim).rank()
 
     @property
@@ -86,7 +92,7 @@ class Layout:
         return self._mesh
 
     def members(self, dim: str) -> IntArray:
-        """[groups, ranks in each]"""
+        """Return the global ranks of every group along `dim`, as [groups, ranks in each]."""
         axes = [DIMS.index(each) for each in dim.split("_")]
         size = int(np.prod([self.ranks.shape[axis] for axis in axes]))
         return np.moveaxis(self.ranks, axes, range(-len(axes), 0)).reshape(-1, size)

@@ -42,9 +42,12 @@ class _RankInfo(NamedTuple):
 
 
 class Pool:
-    def __init__(self, read: Callable[[], Batch | None], options: Options, group: dist.ProcessGroup) -> None:
+    def __init__(
+        self, read: Callable[[], Batch | None], options: Options, group: dist.ProcessGroup, **same: Any
+    ) -> None:
+        """The ranks also compare the caller's options in `same`."""
         self._read, self._options, self._group, self.schema = read, options, group, Schema(options)
-        self._described_options = options.describe()
+        self._described_options = options.describe() | {name: str(value) for name, value in same.items()}
         self.waiting: list[Batch] = []
         """If one rank raises, the batches read so far wait for the next attempt."""
 

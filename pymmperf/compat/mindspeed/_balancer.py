@@ -12,9 +12,8 @@ from pymmperf.compat import _host
 from pymmperf.compat._exchange import TensorsInfo, matched_tensors
 from pymmperf.compat.mindspeed._sorting import SORTING_ALGO_FUNC, as_rows, make_table, read_buckets
 from pymmperf.distributed.exchange import ExchangePlan
-from pymmperf.distributed.metadata import all_gather_metadata
+from pymmperf.distributed.metadata import all_gather_metadata, comparable
 from pymmperf.distributed.ragged import ragged_all_gather
-from pymmperf.integrations.megatron import comparable
 
 PLACES = "balance_data_mapping_index"
 VIDEO_KEYS = {"pixel_values": "pixel_values_videos", "image_grid_thw": "video_grid_thw"}

@@ -23,6 +23,7 @@ from pymmperf.compat import _host
 from pymmperf.compat.mindspeed._balancer import PLACES, VIDEO_KEYS, ImageDataBalance
 from pymmperf.compat.mindspeed._micro_batches import PrefetchMicroBatchIterator
 from pymmperf.compat.mindspeed._sorting import run_algorithm
+from pymmperf.distributed.metadata import all_gather_metadata, comparable
 from pymmperf.layouts.config import is_size_name, read_layouts
 from pymmperf.layouts.config_files import load_config
 from pymmperf.ops.checks import as_int
@@ -51,8 +52,8 @@ class GBSImageDataBalance(ImageDataBalance):
     ) -> None:
         """Pad ids default to those of the loader's collator, or else to the batches' own padding.
 
-        Whose the images are is read from `text_img_num`, the token ids (default: the config's `img_context_token_id`)
-        or `mm_token_type_ids`. With none of these, every sample needs exactly one.
+        Images are matched to samples by `text_img_num`, then the token ids (default: the config's
+        `img_context_token_id`), then `mm_token_type_ids`. With none of these, every sample needs exactly one.
         """
         super().__init__(sorting_algo_name)
         if _host.argument("encoder_dp_balance"):
@@ -86,10 +87,15 @@ class GBSImageDataBalance(ImageDataBalance):
         **kwargs: Any,
     ) -> PrefetchMicroBatchIterator | list[PrefetchMicroBatchIterator]:
         """Take one batch of `micro_batch_size * num_microbatches` samples, and give its balanced micro-batches."""
-        size = as_int("micro_batch_size", micro_batch_size or _host.argument("micro_batch_size"), minimum=1)
-        options = {"image_encoder_dp": self.image_encoder_dp, "max_batch_capacity": max_batch_capacity or size}
         group = _host.group("dp")
-        pool = Pool(partial(self._read_batch, size), self._options(size), group)
+        try:
+            size = as_int("micro_batch_size", micro_batch_size or _host.argument("micro_batch_size"), minimum=1)
+            options = {"image_encoder_dp": self.image_encoder_dp, "max_batch_capacity": max_batch_capacity or size}
+            same = {"sorting_algo": comparable(self.sorting_algo), "num_microbatches": num_microbatches, **options}
+            pool = Pool(partial(self._read_batch, size), self._options(size), group, **same)
+        except Exception:
+            with all_gather_metadata(group):  # The other ranks are waiting in the pool's first all-gather.
+                raise
         if (step := pool.next_step()) is None:
             raise StopIteration
         owners, held = step.loaded.ranks, np.bincount(step.loaded.ranks, minlength=group.size())
@@ -98,8 +104,10 @@ class GBSImageDataBalance(ImageDataBalance):
         destinations, places = run_algorithm(
             self.sorting_algo, owners, step.costs.astype(np.int64), len(held), **options
         )
-        if ((dealt := np.bincount(destinations, minlength=group.size())) != held).any():
-            raise ValueError(f"the sorting algorithm must leave each rank {held[0]} samples, but gave {dealt.tolist()}")
+        if ((assigned := np.bincount(destinations, minlength=group.size())) != held).any():
+            raise ValueError(
+                f"the sorting algorithm must leave each rank {held[0]} samples, but gave {assigned.tolist()}"
+            )
         samples, _ = pool.move(step, destinations)
 
         constants, arrived = nested(step.batches[0].constants), sorted(samples)

@@ -19,9 +19,8 @@ from pymmperf.compat.mindspeed._balancer import PLACES, VIDEO_KEYS, ImageDataBal
 from pymmperf.compat.mindspeed._sorting import run_algorithm
 from pymmperf.distributed.exchange import ExchangePlan
 from pymmperf.distributed.groups import apart_from_ddp
-from pymmperf.distributed.metadata import all_gather_metadata
+from pymmperf.distributed.metadata import all_gather_metadata, comparable
 from pymmperf.distributed.tensor_meta import dummy_like
-from pymmperf.integrations.megatron import comparable
 from pymmperf.ops.checks import IntArray, as_float
 from pymmperf.ops.rank_table.balance import sum_by_rank
 

@@ -96,7 +96,7 @@ def read_buckets(algorithm: Any, buckets: Any, owners: IntArray, ranks: int) -> 
     items = np.searchsorted(owners, sources) + indices
     if len(counts) != ranks or not np.array_equal(np.sort(items), np.arange(len(owners))):
         name = getattr(algorithm, "__name__", algorithm)
-        raise ValueError(f"{name} must deal each of {len(owners)} rows once among {ranks} ranks, but gave {counts}")
+        raise ValueError(f"{name} must assign each of {len(owners)} rows to one of {ranks} ranks, but gave {counts}")
     destinations, places = np.empty_like(items), np.empty_like(items)
     destinations[items] = np.repeat(np.arange(ranks), counts)
     places[items] = turns_of(destinations[items])

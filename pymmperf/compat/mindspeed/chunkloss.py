@@ -11,7 +11,7 @@ from pymmperf.backend.kernels import accumulation_dtype
 from pymmperf.loss.linear import linear_cross_entropy, logits_cross_entropy
 from pymmperf.ops.checks import as_int, check_choice, check_tensor
 
-_LEAST_WORKSPACE_BYTES = 64 << 20
+_MIN_WORKSPACE_BYTES = 64 << 20
 LossForward = Callable[..., Any]
 
 
@@ -22,7 +22,7 @@ def calculate_chunk_size(batch_size: int, total_size: int = 4096) -> int:
 
 def workspace_for(hidden_states: Tensor, head_weight: Tensor, chunk_size: int) -> int:
     """The fp32 logits of one chunk, of which the original holds several copies."""
-    return max(_LEAST_WORKSPACE_BYTES, len(hidden_states) * chunk_size * len(head_weight) * 4)
+    return max(_MIN_WORKSPACE_BYTES, len(hidden_states) * chunk_size * len(head_weight) * 4)
 
 
 def _token_weights(labels: Tensor, alpha: Any, reduction: str | None, dtype: torch.dtype) -> Tensor:
