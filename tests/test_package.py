@@ -1,6 +1,8 @@
 """The package as a whole: its surface, its layers and its wheel."""
 
 import ast
+import importlib
+import inspect
 import re
 import shutil
 import zipfile
@@ -55,6 +57,38 @@ def test_imports_point_down_the_layers():
                 name.partition(".")[2].split(".")[0] for name in imported_modules(path) if name.startswith("pymmperf")
             }
             assert used <= set(LAYERS[position:]), path
+
+
+def is_private(name):
+    return name.startswith("_") and not name.startswith("__")
+
+
+def test_compat_uses_only_the_open_names_of_other_layers():
+    sources = {path: path.read_text() for path in (ROOT / "pymmperf").rglob("*.py")}
+    adapters = [path for path in sources if "compat" in path.relative_to(ROOT).parts]
+    elsewhere = [text for path, text in sources.items() if path not in adapters]
+    private = {
+        name for text in elsewhere for name in re.findall(r"(?:def |self\.|^)(_[a-zA-Z]\w*)", text, re.MULTILINE)
+    }
+    assert adapters and private
+    for path in adapters:
+        imported = [name.split(".")[2:] for name in imported_modules(path) if re.match(r"pymmperf\.(?!compat)", name)]
+        assert not [parts for parts in imported if any(map(is_private, parts))], path
+        attributes = [node for node in ast.walk(ast.parse(sources[path])) if isinstance(node, ast.Attribute)]
+        assert not [node.attr for node in attributes if node.attr in private and ast.unparse(node.value) != "self"], (
+            path
+        )
+
+        # A subclass could reach private members through `self`.
+        module = importlib.import_module(
+            ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        )
+        for kind in (
+            kind for kind in vars(module).values() if inspect.isclass(kind) and kind.__module__ == module.__name__
+        ):
+            for base in (base for base in kind.__mro__ if re.match(r"pymmperf\.(?!compat)", base.__module__)):
+                inherited = set(re.findall(r"(?:def |self\.)(_[a-zA-Z]\w*)", inspect.getsource(base)))
+                assert not inherited & set(re.findall(r"\w+", inspect.getsource(kind))), kind
 
 
 def test_no_test_imports_from_a_test_file():

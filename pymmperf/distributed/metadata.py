@@ -78,6 +78,8 @@ class Metadata:
 
     def assert_same(self, name: str, part: Callable[[Any], Any], among: npt.NDArray[np.bool_] | None = None) -> Any:
         """Return `part(info)`, which must be equal on all ranks, or on those in the non-empty mask `among`."""
+        if len(self.infos) == 1:
+            return part(self.infos[0])
         ranks = np.arange(len(self.info_index)) if among is None else np.flatnonzero(among)
         first, *others = np.sort(ranks[np.unique(self.info_index[ranks], return_index=True)[1]])
         expected = part(self.info_of(first))

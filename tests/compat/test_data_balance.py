@@ -104,7 +104,7 @@ def test_any_images_beside_video_with_left_padding_and_extra_fields():
 
 
 @on_ranks(2)
-def test_text_only_ranks_work_and_other_faults_raise_on_all():
+def test_text_only_ranks_work_and_other_errors_raise_on_all():
     rank, good = dist.get_rank(), with_one_image_each([5, 9])
     only_text = {key: good[key] for key in balance.TXT_ELEM_LIST}
     counted = {**good, "text_img_num": torch.tensor([2, 0])}

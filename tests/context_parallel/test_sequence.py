@@ -81,7 +81,7 @@ def test_zigzag_agrees_with_torchs_head_tail_balancers(backend, on_each_rank, ra
     assert torch.equal(torch.stack(shards(cu_seqlens=cu_seqlens)), by_rank)
 
 
-def test_a_packed_batch_is_shifted_and_numbered_before_the_cut(backend, on_each_rank):
+def test_a_packed_batch_is_shifted_and_numbered_before_sharding(backend, on_each_rank):
     ids, pixels = torch.arange(10, 18)[None], torch.ones(8, 8)
     batch = {"input_ids": ids, "labels": ids.int(), "pixel_values": pixels, "marks": ids[..., None], "note": "a"}
     shardings = on_each_rank(8, 2, order="zigzag", cu_seqlens=torch.tensor([0, 5, 8], dtype=torch.int32))
@@ -101,7 +101,7 @@ def test_a_packed_batch_is_shifted_and_numbered_before_the_cut(backend, on_each_
     assert batch["input_ids"] is ids and "shift_labels" not in batch
 
 
-def test_embeddings_and_given_positions_are_cut_on_their_own_dims(on_each_rank):
+def test_embeddings_and_given_positions_are_split_on_their_own_dims(on_each_rank):
     embeddings, positions = torch.randn(2, 5, 3, requires_grad=True), torch.randint(9, (3, 2, 5))
     labels, last = torch.arange(10).view(2, 5), on_each_rank(5, 2)[1]
     shard = shard_batch({"inputs_embeds": embeddings, "labels": labels}, last, ignore_index=-1)
@@ -115,7 +115,7 @@ def test_embeddings_and_given_positions_are_cut_on_their_own_dims(on_each_rank):
     "heads, key_heads, ranks, expected",
     [(8, 4, 2, [2, 2]), (28, 4, 8, [1] * 8), (14, 2, 4, [1] * 4), (12, 3, 2, [3, 3]), (9, 3, 2, [4, 5])],
 )
-def test_key_heads_are_repeated_only_where_groups_are_cut(heads, key_heads, ranks, expected):
+def test_key_heads_are_repeated_only_where_groups_are_split(heads, key_heads, ranks, expected):
     assert divide_heads(heads, key_heads, ranks)[1].sizes.tolist() == expected
 
 
@@ -191,7 +191,7 @@ def test_a_transposed_result_of_attention_is_refused():
         ulysses_attention(lambda query, *_: query.transpose(1, 2), x, x, x, SequenceSharding(5, None))
 
 
-def test_a_batch_must_bring_what_cannot_be_made_after_the_cut():
+def test_a_batch_must_bring_what_cannot_be_made_after_sharding():
     batch, sharding = {"input_ids": torch.ones(1, 7).long()}, SequenceSharding(7, None, pad_multiple=4)
     for extra, pattern in (
         ({"image_grid_thw": torch.ones(1, 3)}, "get_rope_index"),

@@ -70,7 +70,7 @@ def test_gradient_scales_are_what_was_asked_for():
 
 @on_ranks(2, 4)
 def test_ulysses_equals_plain_attention():
-    # Equal heads; whole groups; fewer key heads than ranks; uneven heads; groups that the ranks cut unevenly.
+    # Equal heads; whole groups; fewer key heads than ranks; uneven heads; groups that the ranks split unevenly.
     head_counts = [(4, 4), (8, 4), (4, 1), (14, 2), (9, 3)]
     for turn, ((sharding, positions, options), (heads, key_heads)) in enumerate(product(shardings(), head_counts)):
         attend, batch = document_attention(sharding.length, options.get("cu_seqlens")), 1 + turn % 3

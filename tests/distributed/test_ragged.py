@@ -118,9 +118,9 @@ def test_the_backward_exchange_keeps_out_of_ddps_way():
 
 
 @on_ranks(2)
-def test_one_ranks_fault_raises_on_both():
+def test_one_ranks_error_raises_on_both():
     good = torch.ones(3, 1)
-    faults = [
+    mistakes = [
         (torch.ones(3, 2), {}, ValueError, r"x is float32 \[\*, 1\] on cpu on rank 0 .* \[\*, 2\] on cpu on rank 1"),
         (good.half(), {}, ValueError, "float16"),
         (torch.ones(3), {"pad_dim": 1}, IndexError, "rank 1 .* dim 1 is out of range"),
@@ -132,7 +132,7 @@ def test_one_ranks_fault_raises_on_both():
         (good, {"side": "lfet"}, ValueError, "rank 1 .* side must be"),
         (good.long(), {"pad_dim": 1, "fill": 0.5}, ValueError, "rank 1 .* fill=0.5 cannot be stored"),
     ]
-    for x, options, kind, pattern in faults:
+    for x, options, kind, pattern in mistakes:
         with pytest.raises(kind, match=pattern):
             ragged_all_gather(x, **options) if dist.get_rank() else ragged_all_gather(good)
     with pytest.raises(ValueError, match="None on every rank"):

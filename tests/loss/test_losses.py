@@ -160,13 +160,13 @@ def test_a_local_mode_needs_no_other_rank():
 
 
 @on_ranks(2, 4)
-def test_one_ranks_fault_is_raised_on_the_whole_grid():
+def test_one_ranks_error_is_raised_on_the_whole_grid():
     mesh, is_last = grid(2), dist.get_rank() == dist.get_world_size() - 1
     hidden, weight, _, labels = problem((1, 8), ignored=0)
     sharding = SequenceSharding(8, mesh["inner"])
     good = {"hidden": sharding.split(hidden), "weight": weight, "labels": labels, "sharding": sharding}
     good |= {"mode": "token_mean", "dp_group": mesh["outer"]}
-    faults = [
+    mistakes = [
         ({"hidden": hidden}, ValueError, r"hidden has shape \[1, 8, 16\]"),
         ({"hidden": good["hidden"].detach()}, ValueError, "requires_grad of hidden is True on rank 0"),
         ({"labels": labels + 53}, IndexError, "outside the vocabulary"),
@@ -176,7 +176,7 @@ def test_one_ranks_fault_is_raised_on_the_whole_grid():
         ({"sharding": SequenceSharding(8, mesh["inner"], order="zigzag")}, ValueError, "need the same sharding"),
         ({"workspace_bytes": 8}, ValueError, "workspace_bytes=8"),
     ]
-    for changes, kind, pattern in faults:
+    for changes, kind, pattern in mistakes:
         with pytest.raises(kind, match=pattern):
             causal_lm_loss(**good | (changes if is_last else {}))
     with pytest.raises(TypeError, match="labels must be a tensor"):

@@ -110,17 +110,17 @@ def test_a_sharded_head_with_context_parallelism():
 
 
 @on_ranks(2, 4)
-def test_faults_of_a_sharded_head_are_raised_on_all_ranks():
+def test_errors_of_a_sharded_head_are_raised_on_all_ranks():
     hidden, weight, _, labels = problem(ignored=0)
     good = {"hidden": hidden, "weight": weight[own_rows()], "labels": labels, "vocab_group": dist.group.WORLD}
-    faults = [
+    mistakes = [
         ({"labels": labels[:2]}, ValueError, r"rank 1 .* labels has shape \[2, 7\]"),
         ({"labels": labels.flip(0)}, ValueError, "need the same labels, but ranks 0 and 1 differ"),
         ({"z_loss": 0.1}, ValueError, "z_loss is 0.0 on rank 0 of the group, but 0.1 on rank 1"),
         ({"hidden": hidden.detach()}, ValueError, r"requires_grad of .* but \[False, True, False\] on rank 1"),
         ({"weight": None}, TypeError, "weight must be a tensor"),
     ]
-    for changes, kind, pattern in faults:
+    for changes, kind, pattern in mistakes:
         with pytest.raises(kind, match=pattern):
             linear_cross_entropy(**good | (changes if dist.get_rank() == 1 else {}))
     with pytest.raises(IndexError, match=r"= 53 is outside the vocabulary \[0, 53\)"):
