@@ -22,3 +22,10 @@ def has_tensor_parallel_mark(module: nn.Module) -> bool:
 
 def is_tp_plan_forward(forward: Any) -> bool:
     return getattr(forward, "__module__", None) == "transformers.distributed.tensor_parallel"
+
+
+def aligns_causal_masks_top_left() -> bool:
+    """Whether transformers' FlashAttention takes fewer queries than keys for the first tokens, and not the last."""
+    from transformers.modeling_flash_attention_utils import flash_attn_supports_top_left_mask
+
+    return bool(flash_attn_supports_top_left_mask())

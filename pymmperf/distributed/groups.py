@@ -3,7 +3,7 @@
 import os
 import warnings
 from datetime import timedelta
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 import torch
@@ -39,7 +39,9 @@ class SharedGroup(NamedTuple):
     def __deepcopy__(self, memo: dict[int, object]) -> "SharedGroup":
         return self
 
-    def __reduce_ex__(self, protocol: object) -> NoReturn:
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        if self.group is SOLO:
+            return SharedGroup, (SOLO,)
         raise TypeError("a model that is balanced across ranks cannot be pickled; save its state_dict() instead")
 
 

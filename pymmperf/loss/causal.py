@@ -101,7 +101,7 @@ def causal_lm_loss(
                 raise ValueError(f"gradient_scale must be positive, got {scale}")
             if denominator is not None and is_mode_missing:
                 raise ValueError("denominator needs a mode; to divide the summed loss by it, use mode='token_mean'")
-            divisor = _checked_denominator(denominator, targets, mode)
+            divisor = checked_denominator(denominator, targets, mode)
             reshards = bool(reshard) and weight is not None and cp_group.size() > 1
 
             same = {name: getattr(head.settings, name) for name in _FORMULA_OPTIONS}
@@ -177,7 +177,7 @@ def _targets_for(
     return targets
 
 
-def _checked_denominator(denominator: float | Tensor | None, targets: Targets, mode: str) -> float | None:
+def checked_denominator(denominator: float | Tensor | None, targets: Targets, mode: str) -> float | None:
     if denominator is None:
         return None
     if isinstance(denominator, Denominator):

@@ -1,12 +1,13 @@
 """Causal attention within each document of a packed sequence, whose earlier tokens may be on other ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pymmperf._utils.eager import run_eagerly
 from pymmperf.balance.tokens.layout import KeyExchange, TokenLayout
 from pymmperf.ops.checks import IntArray
 from pymmperf.ops.segments import pad_segments, take_segments, unpad_segments
@@ -34,6 +35,8 @@ class DocumentAttention:
         self._buckets = list(bucket_by_length(layout.first_lengths))
         self._shared: dict[Any, Any] = {}
         """Masks and bounds, which are made once for all layers."""
+        self.exchanges = 0
+        """Of keys and values, so far."""
 
     def __call__(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
         """From [1, heads, packed, dim] to [1, packed, heads, dim]. In a call with cuts, it makes one all-to-all.
@@ -49,6 +52,7 @@ class DocumentAttention:
         keys, first = layout.key_exchange(window), int(layout.first_lengths.sum())
         held = [key, value] if layout.tokens else [key[:0], value[:0]]
         arriving = keys.plan.dispatch(held, [keys.lengths] * 2, async_op=True)
+        self.exchanges += 1
         query, later_query = query.split([first, len(query) - first])
         outputs = self._attend_first(attend, query, key[:first], value[:first], window) if first else []
         key, value = arriving.wait()
@@ -64,15 +68,27 @@ class DocumentAttention:
         if self._kernel == "flash":
             lengths = self._layout.first_lengths
             return [self._attend_varlen(attend, query, key, value, lengths, lengths)]
-        sizes, outputs = [int(lengths.sum()) for lengths in self._buckets], []
-        parts = (x.split(sizes) if len(sizes) > 1 else [x] for x in (query, key, value))
-        for lengths, *inputs in zip(self._buckets, *parts, strict=True):
-            # Padding on the right needs no mask, since no real token attends to later ones.
-            longest, is_even = int(lengths[0]), lengths[0] == lengths[-1]
-            rows = (x.unflatten(0, (-1, longest)) if is_even else pad_segments(x, lengths) for x in inputs)
+
+        def attend_rows(*rows: Tensor) -> Tensor:
             q, k, v = (x.transpose(1, 2) for x in rows)
-            output = attend(q, k, v, self._mask(longest, longest, window, value))
-            outputs.append(output.flatten(0, 1) if is_even else unpad_segments(output, lengths))
+            return attend(q, k, v, self._mask(q.shape[2], q.shape[2], window, value))
+
+        return self._by_bucket(attend_rows, query, key, value)
+
+    @run_eagerly
+    def by_document(self, causal: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        """Apply any causal function of [rows, tokens, H] to each document of [1, packed, H]. None may be cut."""
+        return _join(self._by_bucket(causal, hidden.squeeze(0)))[None]
+
+    def _by_bucket(self, causal: Callable[..., Tensor], *packed: Tensor) -> list[Tensor]:
+        """Padding on the right needs no mask, since no real token sees later ones."""
+        sizes, outputs = [int(lengths.sum()) for lengths in self._buckets], []
+        parts = (x.split(sizes) if len(sizes) > 1 else [x] for x in packed)
+        for lengths, *inputs in zip(self._buckets, *parts, strict=True):
+            if lengths[0] == lengths[-1]:
+                outputs.append(causal(*(x.unflatten(0, (len(lengths), -1)) for x in inputs)).flatten(0, 1))
+            else:
+                outputs.append(unpad_segments(causal(*(pad_segments(x, lengths) for x in inputs)), lengths))
         return outputs
 
     def _attend_later(

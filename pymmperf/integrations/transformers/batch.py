@@ -10,6 +10,8 @@ from pymmperf.integrations.transformers.family import Modality, Tower
 from pymmperf.ops.checks import check_tensor
 from pymmperf.ops.cross_entropy.arguments import check_label_dtype
 
+CACHES = ("cache", "past_key_values")
+
 
 def has_stock_loss(model: Any) -> bool:
     from transformers.loss.loss_utils import ForCausalLMLoss

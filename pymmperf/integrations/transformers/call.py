@@ -20,6 +20,7 @@ from pymmperf.integrations.transformers.encoders import EncoderCallSync, Encoder
 from pymmperf.integrations.transformers.family import ModelFamily, resolve
 from pymmperf.integrations.transformers.loss import CallLoss, LossOptions
 from pymmperf.integrations.transformers.ranks import Ranks
+from pymmperf.integrations.transformers.tokens import TokenBalancer
 from pymmperf.ops.checks import IntArray
 
 KEYWORD = "pymmperf_call"
@@ -37,6 +38,7 @@ class Features(NamedTuple):
     applied: tuple[str, ...]
     skipped: dict[str, str]
     parallel_encoder_calls: bool = False
+    tokens: TokenBalancer | None = None
 
 
 class DecoderPlan(Protocol):
@@ -56,15 +58,16 @@ class ModelCall:
         self, model: Any, family: ModelFamily, features: Features, inputs: dict[str, Any], ranks: Ranks | None
     ) -> None:
         self._model, self._family, self._encoders = model, family, features.encoders
-        self.inputs, self._ranks = inputs, ranks
+        self.inputs, self._ranks, self._tokens = inputs, ranks, features.tokens
         self.towers: list[TowerPlan] = []
         self.decoder: DecoderPlan | None = None
+        self.why_not_balanced: str | None = None
         self.communicates = self.has_run_decoder = False
 
     def plan(self, loss: CallLoss) -> None:
         """Check the batch, and agree with the other ranks on all that follows. If one raises here, all do."""
         self.loss, ranks = loss, self._ranks
-        if ranks is not None and (self._encoders is not None or ranks.sequence is not SOLO):
+        if ranks is not None and (self._encoders is not None or self._tokens is not None or ranks.sequence is not SOLO):
             self.communicates = True
             self._plan_together(ranks, loss)
         else:
@@ -73,7 +76,7 @@ class ModelCall:
 
     @run_eagerly
     def _plan_together(self, ranks: Ranks, loss: CallLoss) -> None:
-        model, inputs, encoders = self._model, self.inputs, self._encoders
+        model, inputs, encoders, tokens = self._model, self.inputs, self._encoders, self._tokens
         is_sharded, fuses = ranks.sequence is not SOLO, loss.fuses
         with (
             profiled("plan"),
@@ -81,14 +84,18 @@ class ModelCall:
             all_gather_metadata(ranks.sequence, "cp_group", SAME_BATCH_HINT) as sequence,
         ):
             loss.check()
-            reads_documents = is_sharded or loss.mode is not None
+            reads_documents = is_sharded or tokens is not None or loss.mode is not None
             towers = () if encoders is None else encoders.family.towers
             host = batch.on_host(inputs, towers, DOCUMENT_FIELDS if reads_documents else ())
             batch.check_text(model, inputs, host)
             described = {"labels": loss.count_labels(host)}
-            if encoders is not None:
+            if ranks.all.size() > 1 and (encoders is not None or tokens is not None):
                 ranks.check_tensor_parallelism(model)
+            if encoders is not None:
                 described |= encoders.describe(model, inputs, host)
+            if tokens is not None:
+                own = tokens.describe(model, self._family, inputs, host, fuses)
+                metadata.info, described["tokens"] = own.format, own.sizes
             if is_sharded:
                 describe_sequence(sequence, inputs, host, fuses)
             metadata.same["counting the labels of all ranks"] = loss.needs_all_ranks
@@ -104,6 +111,13 @@ class ModelCall:
             self.decoder = sharded = ShardedDecoder(self._family, inputs, ranks.sequence, gathers=not keeps_shard)
             if keeps_shard:
                 loss.sharding = sharded.sharding
+        if tokens is not None:
+            with profiled("tokens.plan"):
+                plan = tokens.plan(model, self._family, inputs, own, metadata.infos, gathered["tokens"], ranks.all)
+            if isinstance(plan, str):
+                self.why_not_balanced = plan
+            else:
+                self.decoder, loss.head_plan, plan.watches_padding = plan, plan.head, not fuses
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
         """Run the stock `forward` of the model or of its base model. Checkpointing may repeat the latter."""

@@ -17,17 +17,16 @@ from pymmperf._utils.eager import profiled, run_eagerly
 from pymmperf.context_parallel.sharding import SequenceSharding
 from pymmperf.distributed.metadata import Metadata
 from pymmperf.integrations.transformers import attention
-from pymmperf.integrations.transformers.batch import text_name
+from pymmperf.integrations.transformers.batch import CACHES, text_name
 from pymmperf.integrations.transformers.family import ModelFamily
 
 SAME_BATCH_HINT = "; give all ranks of cp_group the same whole batch, and the patch shards it"
-_CACHES = ("cache", "past_key_values")
 _COMPARED = ("input_ids", "labels", "shift_labels", "attention_mask", "position_ids", "cu_seq_lens_q")
 
 
 def describe_sequence(metadata: Metadata, inputs: Mapping[str, Any], host: Mapping[str, Tensor], fuses: bool) -> None:
     """Set what the ranks of one sequence must have in common."""
-    if any(inputs.get(name) is not None for name in _CACHES):
+    if any(inputs.get(name) is not None for name in CACHES):
         raise ValueError("context parallelism cannot continue from a cache; call the model in evaluation mode")
     if inputs.get("output_attentions"):
         raise ValueError("context parallelism cannot return attention weights: each rank has only some of the heads")
@@ -89,13 +88,13 @@ class ShardedDecoder:
             if (own := next((shards for given, shards in tables if given is whole), None)) is None:
                 tables.append((whole, own := tuple(self.sharding.split(table, dim=-2) for table in whole)))
         replaced = {"position_embeddings": own, attention.KEYWORD: self._attention}
-        return args, kwargs | replaced | {name: None for name in _CACHES if name in kwargs}
+        return args, kwargs | replaced | {name: None for name in CACHES if name in kwargs}
 
     @run_eagerly
     def _gather(self, decoder: nn.Module, output: Any) -> Any:
         if not self._attention.was_used:
             raise RuntimeError(f"{type(decoder).__name__} does not pass its keywords on to the attention interface")
-        fields = {name: value for name, value in output.items() if name not in _CACHES}
+        fields = {name: value for name, value in output.items() if name not in CACHES}
         with profiled("context_parallel.gather"):
             if self._gathers:
                 fields["last_hidden_state"] = self.sharding.gather(fields["last_hidden_state"])

@@ -111,15 +111,36 @@ class ModelFamily:
     """An argument of the decoder that lists tensors with a row for some tokens -> the mask that marks those."""
     check: Callable[[Mapping[str, Any]], None] | None = None
     """Raises for a batch that the model would refuse later, when the other ranks could no longer be told."""
+    balance_tokens: bool = False
+    """The decoder takes `inputs_embeds`, `position_ids` and the batch's mask, and passes other keywords on to its
+    layers. These mix tokens only in `recurrent_modules`, and in causal attention that is told any `sliding_window`."""
+    position_axes: int = 1
+    """3 for M-RoPE."""
+    hides_text_positions: bool = False
+    """Attention does not see `position_ids` of shape [rows, tokens], so they separate no documents."""
+    marked_layers: int = 0
+    """The number of tensors that each argument in `marked_rows` lists."""
+    recurrent_modules: Sequence[str] = ()
+    """Attributes of layers, such as "linear_attn", that map `hidden_states` causally to a tensor, and whose state
+    padding leaves empty. `balance_tokens` then cuts no document."""
 
     def __post_init__(self) -> None:
         _check_list("towers", self.towers, Tower)
+        _check_list("recurrent_modules", self.recurrent_modules, str)
+        if self.balance_tokens and self.marked_rows and not self.marked_layers:
+            raise ValueError(
+                "balance_tokens with marked_rows needs marked_layers, for the ranks that have no such rows"
+            )
         if self.softcap is not None and not self.trust_head:
             raise ValueError("softcap needs trust_head=True: a trial call cannot tell a soft cap from other changes")
 
 
 def _check_list(name: str, values: Any, kind: type) -> None:
-    if not isinstance(values, Sequence) or not all(isinstance(value, kind) for value in values):
+    if (
+        isinstance(values, str)
+        or not isinstance(values, Sequence)
+        or not all(isinstance(value, kind) for value in values)
+    ):
         raise TypeError(f"{name} must be a list of {kind.__name__}, got {values!r}")
 
 

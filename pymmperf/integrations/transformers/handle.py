@@ -14,16 +14,20 @@ from pymmperf._utils.overrides import Override
 from pymmperf._utils.versions import is_inside_ddp_join
 from pymmperf.balance.encoder.arguments import innermost_module, positional_names
 from pymmperf.balance.report import BalanceReport
+from pymmperf.balance.tokens.report import TokenReports
 from pymmperf.distributed.groups import SOLO
 from pymmperf.integrations.transformers.attention import route_attention
 from pymmperf.integrations.transformers.call import KEYWORD, Features, ModelCall
+from pymmperf.integrations.transformers.context_parallel import ShardedDecoder
 from pymmperf.integrations.transformers.family import ModelFamily, resolve
 from pymmperf.integrations.transformers.forward import Forward, PartForward, runs_forward_of
 from pymmperf.integrations.transformers.loss import DENOMINATOR, CallLoss, check_not_dropped, why_not_fused
+from pymmperf.integrations.transformers.packed_decoder import PackedDecoder, route_recurrent_modules
+from pymmperf.integrations.transformers.tokens import why_not_cut
 from pymmperf.integrations.transformers.trainer import TrainerPatch
 
 _HANDLE = "_pymmperf_patch"
-_FEATURES = ("balance_encoder", "fuse_loss", "loss_mode", "context_parallel")
+_FEATURES = ("balance_encoder", "fuse_loss", "loss_mode", "context_parallel", "balance_tokens")
 
 
 def remove_patch(model: Any) -> None:
@@ -93,9 +97,11 @@ class PatchHandle:
         self._covers_encoders = set(encoders) <= set(base.modules())
         for index, encoder in enumerate(encoders):
             part_of(encoder).tower = index
-        if "context_parallel" in self.applied:
+        if {"context_parallel", "balance_tokens"} & set(self.applied):
             self._decoder = part_of(innermost_module(resolve(model, family.decoder)))
             self._overrides += route_attention(self._decoder.module)
+        if "balance_tokens" in self.applied:
+            self._overrides += route_recurrent_modules(self._decoder.module, family)
         for module, part in parts.items():
             part.patch = self
             self._overrides.append(Override(module, "forward", part))
@@ -103,7 +109,7 @@ class PatchHandle:
 
     @property
     def applied(self) -> tuple[str, ...]:
-        """The features in effect, of "balance_encoder", "fuse_loss", "loss_mode" and "context_parallel"."""
+        """Those in effect of "balance_encoder", "fuse_loss", "loss_mode", "context_parallel" and "balance_tokens"."""
         return self._features.applied
 
     @property
@@ -126,8 +132,15 @@ class PatchHandle:
         """What all calls of the encoders gained."""
         return BalanceReport() if self._features.encoders is None else self._features.encoders.total
 
+    @property
+    def tokens(self) -> TokenReports:
+        """What `balance_tokens` gained: `tokens.last` in the latest call, and `tokens.total` in all of them."""
+        return self._features.tokens or TokenReports()
+
     def __str__(self) -> str:
         reasons = "".join(f"; not {name}, because {reason}" for name, reason in self.skipped.items())
+        if "balance_tokens" in self.applied and (reason := why_not_cut(self._model, self._family)) is not None:
+            reasons += f"; documents are not cut, because {reason}"
         return f"{type(self._model).__name__}: applied {', '.join(self.applied) or 'nothing'}{reasons}"
 
     def remove(self) -> None:
@@ -241,15 +254,21 @@ class PatchHandle:
         if call.communicates and is_inside_ddp_join():
             self._warn_once(
                 "makes a collective in every training call, so the job hangs if one rank joins early. For DDP's join, "
-                "pass balance_encoder=False, no cp_group, and no loss_mode that counts the labels of all ranks"
+                "pass balance_encoder=False, no balance_tokens, no cp_group, and no loss_mode that counts the labels "
+                "of all ranks"
             )
         if not all(tower.can_trade for tower in call.towers):
             self._warn_once("does not balance items whose shapes differ between ranks; each rank encodes its own")
+        if call.why_not_balanced is not None:
+            self._warn_once(f"does not apply balance_tokens to a call in which, on some rank, {call.why_not_balanced}")
         args = *(call.inputs[name] for name in names), *args[len(names) :]
         with Override(self, "_call", call):
             output = call.run(forward, args, {name: call.inputs[name] for name in kwargs} | more)
         is_balanced = any(tower.can_trade and tower.announcements for tower in call.towers)
-        self._count(balance_encoder=is_balanced, context_parallel=call.decoder is not None)
+        if isinstance(call.decoder, PackedDecoder):
+            call.decoder.record()
+            self._count(balance_tokens=True)
+        self._count(balance_encoder=is_balanced, context_parallel=isinstance(call.decoder, ShardedDecoder))
         return output
 
     def _can_fuse(self) -> bool:

@@ -8,16 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pymmperf._utils.eager import profiled
+from pymmperf._utils.eager import profiled, run_eagerly
 from pymmperf._utils.overrides import Override
+from pymmperf.balance.tokens.head import HeadPlan
 from pymmperf.context_parallel.documents import find_documents
 from pymmperf.context_parallel.sharding import SequenceSharding
 from pymmperf.distributed.groups import GroupLike
 from pymmperf.integrations.transformers.batch import has_stock_loss, keeps_all_logits
 from pymmperf.integrations.transformers.lm_head import replace_head, why_not_plain_head
-from pymmperf.loss.causal import causal_lm_loss
+from pymmperf.integrations.transformers.padding import next_token_labels
+from pymmperf.loss.causal import causal_lm_loss, checked_denominator
+from pymmperf.loss.denominator import encode_shares, mean_of_shares
 from pymmperf.loss.linear import linear_cross_entropy
-from pymmperf.loss.modes import GLOBAL_MODES, make_targets
+from pymmperf.loss.modes import GLOBAL_MODES, Targets, make_targets
 from pymmperf.ops.checks import IntArray
 
 DENOMINATOR = "loss_denominator"
@@ -70,6 +73,8 @@ class CallLoss:
         self.denominator = inputs.get("num_items_in_batch") if denominator is None else denominator
         self.sharding: SequenceSharding | None = None
         """If this is set, the head gets this rank's shard of the tokens."""
+        self.head_plan: HeadPlan | None = None
+        """If this is set, the ranks share the head's work."""
         self.has_started = self._was_taken = False
         self._ignore_index = inputs.get("ignore_index", -100)
         self._on_host: Mapping[str, Any] = inputs
@@ -108,10 +113,12 @@ class CallLoss:
         self._on_host = {**self._inputs, **host}
         if self.mode is None or not (self.needs_all_ranks and self.fuses and keeps_all_logits(self._inputs)):
             return np.zeros(0, dtype=np.int64)
-        documents, is_shifted = find_documents(self._on_host), "shift_labels" in host
-        labels = _shaped(host["shift_labels" if is_shifted else "labels"], torch.Size(documents.is_real.shape))
-        share = make_targets(labels, self.mode, documents.bounds, self._ignore_index, is_shifted).divisor_share
-        return np.array([share], dtype=np.float64).view(np.int64)
+        return np.array([self._targets(self.mode).divisor_share], dtype=np.float64).view(np.int64)
+
+    def _targets(self, mode: str) -> Targets:
+        documents, is_shifted = find_documents(self._on_host), self._on_host.get("shift_labels") is not None
+        labels = _shaped(self._on_host["shift_labels" if is_shifted else "labels"], torch.Size(documents.is_real.shape))
+        return make_targets(labels, mode, documents.bounds, self._ignore_index, is_shifted)
 
     def enter(self, stack: ExitStack) -> None:
         if self.fuses:
@@ -143,7 +150,9 @@ class CallLoss:
         }
         # The loss is kept here too, since FSDP2 may round what a module returns, and Gemma caps it.
         with profiled("loss"):
-            if self.mode is None and self.sharding is None:
+            if self.head_plan is not None:
+                self._fused_loss = self._with_other_ranks(self.head_plan, hidden, self._head.weight, options)
+            elif self.mode is None and self.sharding is None:
                 self._fused_loss = self._as_stock(hidden, self._head.weight, options)
             else:
                 self._fused_loss = self._in_mode(hidden, self._head.weight, self._on_host, options)
@@ -168,11 +177,31 @@ class CallLoss:
         loss = linear_cross_entropy(
             hidden, weight, labels, reduction=reduction, ignore_index=self._ignore_index, **options
         )
-        if self.denominator is None:
-            return loss
-        # Not clamped to 1: a count averaged over ranks can be a fraction.
-        label_count = torch.as_tensor(self.denominator, device=hidden.device)
-        return loss / torch.where(label_count == 0, 1, label_count)
+        return loss if self.denominator is None else _divide(loss, self.denominator)
+
+    @run_eagerly
+    def _with_other_ranks(self, plan: HeadPlan, hidden: Tensor, weight: Tensor, options: dict[str, Any]) -> Tensor:
+        """Any rank may make a token's loss, but its owner weights it, so the owner's gradient scales it too."""
+        labels, device = next_token_labels(self._on_host), hidden.device
+        assert labels is not None
+        labelled = (labels != self._ignore_index).nonzero()[:, 0]
+        rows = hidden.flatten(0, -2).index_select(0, labelled.to(device, non_blocking=True))
+        if torch.is_autocast_enabled(device.type):
+            rows = rows.to(torch.get_autocast_dtype(device.type))
+
+        def compute(hidden: Tensor, labels: Tensor) -> Tensor:
+            return linear_cross_entropy(
+                hidden, weight, labels, reduction="none", ignore_index=self._ignore_index, **options
+            )
+
+        losses = plan.losses(compute, rows, labels[labelled].to(device, non_blocking=True))
+        if self.mode is None:
+            return _divide(losses.sum(), len(losses) if self.denominator is None else self.denominator)
+        targets = self._targets(self.mode)
+        if (divisor := checked_denominator(self.denominator, targets, self.mode)) is None:
+            divisor = mean_of_shares(self.mode, np.array([encode_shares(self.mode, [targets.divisor_share])]))
+        weights = torch.from_numpy(targets.weights.ravel() / (divisor or 1))[labelled]
+        return (losses * weights.to(losses.dtype).to(device, non_blocking=True)).sum()
 
     def _in_mode(
         self,
@@ -200,6 +229,11 @@ class CallLoss:
         )
         # The value of the whole micro-batch, as callers log it, with the gradient of this rank's share.
         return loss if sharding is None else whole + (loss - loss.detach())
+
+
+def _divide(loss: Tensor, count: Any) -> Tensor:
+    # Not clamped to 1: a count averaged over ranks can be a fraction.
+    return loss / (torch.where(count == 0, 1, count).to(loss.device) if isinstance(count, Tensor) else count or 1)
 
 
 def _shaped(labels: Tensor, tokens: torch.Size) -> Tensor:

@@ -19,6 +19,7 @@ from pymmperf.integrations.transformers.loss import LossOptions, why_not_fused
 from pymmperf.integrations.transformers.probe import why_not_fused_by_trial
 from pymmperf.integrations.transformers.ranks import Ranks
 from pymmperf.integrations.transformers.registry import find_model
+from pymmperf.integrations.transformers.tokens import TokenBalancer, why_not_balanced
 from pymmperf.integrations.transformers.trainer import check_trainer
 from pymmperf.loss.modes import MODES, LossMode
 from pymmperf.ops.checks import as_int, check_choice
@@ -33,6 +34,7 @@ def patch_model(
     dp_group: GroupLike = None,
     cp_group: GroupLike = None,
     balance_encoder: bool = True,
+    balance_tokens: bool = False,
     fuse_loss: bool = True,
     loss_mode: LossMode | None = None,
     trainer: "Trainer | None" = None,
@@ -61,6 +63,9 @@ def patch_model(
         balance_encoder: share images, videos and audio among the ranks by their cost. All ranks of the group then
             have to make equally many training calls, which rules out DDP's `join`. In a step with no items on
             any rank, a trainable encoder gets zero gradients rather than none, as default DDP requires.
+        balance_tokens: compute no padding, and move and cut samples so that the ranks of `dp_group` do equal work in
+            the decoder. Results return to the rank whose batch they belong to, with zeros at padding and no cache.
+            All ranks have to make equally many training calls. It does not combine with `cp_group`.
         fuse_loss: compute the loss without the logits. A training call with labels then returns `logits=None`.
         loss_mode: a mode of `causal_lm_loss`; None normalises as the stock model does. With a mode, a training call
             takes the keyword `loss_denominator`, for gradient accumulation.
@@ -91,10 +96,11 @@ def patch_model(
     balances = bool(balance_encoder and family.towers)
     if cp_group is not None and resolve_group(cp_group, "cp_group").size() == 1:
         cp_group = None
-    if balances or loss_mode is not None:
+    if balances or balance_tokens or loss_mode is not None:
         warn_if_too_early("patch_model", dp_group)
     has_peers = dist.is_initialized() and dist.get_world_size() > 1
-    ranks = Ranks(dp_group, cp_group) if has_peers and (balances or cp_group is not None or loss_mode) else None
+    needs_ranks = balance_tokens or (has_peers and (balances or cp_group is not None or loss_mode))
+    ranks = Ranks(dp_group, cp_group) if needs_ranks else None
 
     with all_gather_metadata(SOLO if ranks is None else ranks.all, "patch_model") as metadata:
         if workspace_bytes is not None:
@@ -110,9 +116,15 @@ def patch_model(
                 f"{name} is not known to mix tokens in attention alone, which context parallelism needs; "
                 "if it does, say so with register_family"
             )
+        if cp_group is not None and balance_tokens:
+            raise ValueError(
+                "balance_tokens does not combine with cp_group, whose ranks share one batch; "
+                "leave cp_group out, since balance_tokens spreads long samples over dp_group by itself"
+            )
         _check_paths(target, family)
         metadata.same = {
             "balance_encoder": balances,
+            "balance_tokens": bool(balance_tokens),
             "fuse_loss": bool(fuse_loss),
             "loss_mode": loss_mode,
             "giving a trainer with loss_mode": trainer is not None and loss_mode is not None,
@@ -120,7 +132,7 @@ def patch_model(
             "parallel_encoder_calls": bool(parallel_encoder_calls),
             "the size of cp_group": 1 if ranks is None else ranks.sequence.size(),
         }
-        metadata.sizes = 0 if ranks is None else ranks.leader()
+        metadata.sizes = 0 if ranks is None or not has_peers else ranks.leader()
     remove_patch(target)
     encoders = None
     if balances and ranks is not None and ranks.all.size() > 1:
@@ -132,6 +144,11 @@ def patch_model(
         is_surprise = True
     elif balances and encoders is None:
         skipped["balance_encoder"] = "there is no other rank to share with"
+    tokens = None
+    if balance_tokens and (reason := why_not_balanced(target, family)) is not None:
+        skipped["balance_tokens"], is_surprise = reason, True
+    elif balance_tokens:
+        tokens = TokenBalancer(target, family)
     fuses = bool(fuse_loss)
     if fuse_loss:
         reason = why_not_fused(target, runs_forward_of(target, stock_class))
@@ -145,11 +162,12 @@ def patch_model(
         "fuse_loss": fuse_loss and "fuse_loss" not in skipped,
         "loss_mode": loss_mode is not None,
         "context_parallel": cp_group is not None,
+        "balance_tokens": tokens is not None,
     }
     applied = tuple(feature for feature, holds in is_applied.items() if holds)
     loss = LossOptions(loss_mode, workspace_bytes, family.softcap)
     features = Features(
-        ranks, encoders, fuses, loss, bool(parallel_evaluation), applied, skipped, bool(parallel_encoder_calls)
+        ranks, encoders, fuses, loss, bool(parallel_evaluation), applied, skipped, bool(parallel_encoder_calls), tokens
     )
     handle = PatchHandle(target, stock_class, family, features, trainer)
     if is_surprise:
@@ -161,7 +179,7 @@ def patch_model(
 def _check_paths(model: Any, family: ModelFamily) -> None:
     """Now, rather than on the one rank that first needs them."""
     paths = [family.decoder] if family.towers else []
-    if family.context_parallel:
+    if family.context_parallel or family.balance_tokens:
         paths.append(f"{family.decoder}.layers")
     for tower in family.towers:
         paths += [tower.encoder, tower.features, *tower.unused, *filter(None, [tower.projector])]

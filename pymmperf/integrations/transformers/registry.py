@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -12,8 +13,8 @@ from pymmperf.integrations.transformers.models import qwen, tiled
 
 Description: TypeAlias = ModelFamily | Callable[[Any], ModelFamily]
 
-_TEXT = ModelFamily(trust_head=True, context_parallel=True)
-_SOFT_CAPPED_TEXT = ModelFamily(trust_head=True, context_parallel=True, softcap="final_logit_softcapping")
+_TEXT = ModelFamily(trust_head=True, context_parallel=True, balance_tokens=True)
+_SOFT_CAPPED_TEXT = replace(_TEXT, softcap="final_logit_softcapping")
 
 # By name, so that no model is imported before it is used.
 _BUILT_IN: dict[str, Description] = {
@@ -29,7 +30,7 @@ _BUILT_IN: dict[str, Description] = {
     "MistralForCausalLM": _TEXT,
     "Qwen2ForCausalLM": _TEXT,
     "Qwen3ForCausalLM": _TEXT,
-    "Qwen3MoeForCausalLM": ModelFamily(trust_head=True),  # Its router's loss needs the whole sequence.
+    "Qwen3MoeForCausalLM": replace(_TEXT, context_parallel=False),  # Its router's loss needs the whole sequence.
     "GemmaForCausalLM": _TEXT,
     "Gemma2ForCausalLM": _SOFT_CAPPED_TEXT,
     "Gemma3ForCausalLM": _SOFT_CAPPED_TEXT,

@@ -20,7 +20,15 @@ _PRECOMPUTED_VISION = (
 _PRECOMPUTED_AUDIO = ("padded_feature", "chunk_lengths", "valid_indices", "pool_indices", "cu_seqlens", "max_seqlen")
 _SHORTEST_CLIP = 4
 
-_family = partial(ModelFamily, decoder="model.language_model", trust_head=True, context_parallel=True)
+_family = partial(
+    ModelFamily,
+    decoder="model.language_model",
+    trust_head=True,
+    context_parallel=True,
+    balance_tokens=True,
+    position_axes=3,
+    hides_text_positions=True,
+)
 
 
 def qwen2_vl(config: Any) -> ModelFamily:
@@ -32,8 +40,13 @@ def qwen2_5_vl(config: Any) -> ModelFamily:
 
 
 def qwen3_vl(config: Any) -> ModelFamily:
-    deepstack = {"deepstack_visual_embeds": "visual_pos_masks"}
-    return _family(towers=[_vision_tower(config)], marked_rows=deepstack, check=_check_token_types)
+    return _family(
+        towers=[_vision_tower(config)],
+        marked_rows={"deepstack_visual_embeds": "visual_pos_masks"},
+        marked_layers=len(config.vision_config.deepstack_visual_indexes),
+        hides_text_positions=False,
+        check=_check_token_types,
+    )
 
 
 def omni_thinker(config: Any) -> ModelFamily:

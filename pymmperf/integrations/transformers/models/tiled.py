@@ -113,7 +113,9 @@ def smolvlm(config: Any) -> ModelFamily:
 
 def _family(config: Any, decoder: str, towers: list[Tower], **more: Any) -> ModelFamily:
     is_plain = config.text_config.model_type in _PLAIN_DECODERS
-    return ModelFamily(decoder=decoder, towers=towers, trust_head=True, context_parallel=is_plain, **more)
+    return ModelFamily(
+        decoder=decoder, towers=towers, trust_head=True, context_parallel=is_plain, balance_tokens=is_plain, **more
+    )
 
 
 def _pair(size: Any) -> tuple[int, ...]:

@@ -1,0 +1,235 @@
+"""Running the stock decoder on the tokens that `balance_tokens` gives this rank, as one packed row."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pymmperf._utils.eager import is_recomputing, profiled, run_eagerly
+from pymmperf._utils.overrides import Override
+from pymmperf.balance.encoder.arguments import innermost_module, positional_names
+from pymmperf.balance.tokens.attention import DocumentAttention, Kernel
+from pymmperf.balance.tokens.head import HeadPlan
+from pymmperf.balance.tokens.layout import TokenLayout
+from pymmperf.integrations.transformers import attention
+from pymmperf.integrations.transformers.batch import CACHES
+from pymmperf.integrations.transformers.family import ModelFamily
+from pymmperf.integrations.transformers.padding import Tokens
+
+if TYPE_CHECKING:
+    from pymmperf.integrations.transformers.tokens import TokenBalancer
+
+# These describe the owner's batch, and not the packed row.
+_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+_LAYOUT_KEYWORDS = ("input_ids", "cache_position", *_BOUNDS, *CACHES)
+
+
+class CallFormat(NamedTuple):
+    """What has to be equal on all ranks for them to trade tokens."""
+
+    kernel: Kernel
+    dtype: torch.dtype
+    autocast: torch.dtype | None
+    outputs: tuple[str, ...]
+
+
+def sliding_window_of(module: Any) -> int | None:
+    return vars(module).get("sliding_window", getattr(module.config, "sliding_window", None))
+
+
+class PackedDecoder:
+    """The decoder's plan for one call. It reaches attention in a keyword, so checkpointed layers find it again.
+
+    Args:
+        head: the plan for the fused loss, if the ranks share that too.
+        needs_gradient, has_media, has_blind_tokens: whether these hold on any rank, since all send the same tensors.
+    """
+
+    def __init__(
+        self,
+        balancer: "TokenBalancer",
+        decoder: Any,
+        family: ModelFamily,
+        call_format: CallFormat,
+        tokens: Tokens,
+        layout: TokenLayout,
+        *,
+        head: HeadPlan | None,
+        needs_gradient: bool,
+        has_media: bool,
+        has_blind_tokens: bool,
+    ) -> None:
+        self._balancer, self._decoder, self._family, self._format = balancer, decoder, family, call_format
+        self._tokens, self._layout, self.head = tokens, layout, head
+        self._needs_gradient, self._has_blind_tokens = needs_gradient, has_blind_tokens
+        self._marked_rows = family.marked_rows if has_media else {}
+        self.attention = DocumentAttention(layout, call_format.kernel)
+        self._is_blind: Tensor | None = None
+        self._has_dispatched = self._has_attended = self._has_combined = False
+        self.watches_padding = True
+        """Whether anything but the fused loss may read the last hidden state."""
+
+    def run(self, decoder: Any, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        # Ranks that share the head must agree on whether hidden states need gradients, which packing ensures.
+        if self._layout.is_stock and (self.head is None or not self._needs_gradient):
+            return forward(*args, **kwargs)
+        return self._combine(forward(**self._dispatch(decoder, args, kwargs)))
+
+    @run_eagerly
+    def record(self) -> None:
+        """Add the call to the reports, once its forward pass has ended."""
+        if is_recomputing():
+            return
+        report = self._layout.report()
+        if self.head is not None:
+            moved = report.bytes_moved + self.head.exchange.bytes_moved
+            report = replace(report, bytes_moved=moved, labels_moved=self.head.labels_moved)
+        self._balancer.record(report)
+
+    @run_eagerly
+    def _dispatch(self, decoder: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        kwargs = dict(zip(positional_names(type(decoder).forward)[1:], args, strict=False)) | kwargs
+        if (hidden := kwargs.get("inputs_embeds")) is None:
+            hidden = decoder.get_input_embeddings()(kwargs["input_ids"])
+        if hidden.shape[:2] != self._tokens.is_blind.shape:
+            raise RuntimeError(
+                f"balance_tokens planned for the batch's {list(self._tokens.is_blind.shape)} tokens, "
+                f"but the decoder got {list(hidden.shape[:2])}"
+            )
+        with profiled("tokens.dispatch"):
+            values = [hidden]
+            for name, mask_name in self._marked_rows.items():
+                values += self._spread(kwargs.get(name), kwargs.get(mask_name), hidden)
+            if self._needs_gradient and torch.is_grad_enabled():  # Every rank has to join the backward exchange.
+                values = [x if x.requires_grad else x.detach().requires_grad_() for x in values]
+            hidden, *rows, positions = self._send(values, kwargs.get("position_ids"))
+
+        packed = {name: x for name, x in kwargs.items() if name not in _LAYOUT_KEYWORDS}
+        count = self._family.marked_layers
+        for index, (name, mask_name) in enumerate(self._marked_rows.items()):
+            packed[name] = [x.squeeze(0) for x in rows[index * count : (index + 1) * count]]
+            packed[mask_name] = hidden.new_ones(hidden.shape[:2], dtype=torch.bool)
+        return packed | {
+            "inputs_embeds": hidden,
+            "position_ids": positions.movedim(2, 0) if self._family.position_axes > 1 else positions[..., 0],
+            # transformers passes on any 4-D mask as it is, so it builds no dense one. Attention ignores this.
+            "attention_mask": hidden.new_zeros(1, 1, 1, 1),
+            "use_cache": False,
+            "return_dict": True,
+            attention.KEYWORD: self,
+        }
+
+    def _spread(self, given: list[Tensor] | None, mask: Any, hidden: Tensor) -> list[Tensor]:
+        """Give every token a row, so that no rank has to know which of another's tokens are marked."""
+        zeros = hidden.new_zeros(()).expand_as(hidden)
+        if given is None:
+            return [zeros] * self._family.marked_layers
+        if len(given) != self._family.marked_layers:
+            raise RuntimeError(
+                f"the family has marked_layers={self._family.marked_layers}, but got {len(given)} tensors"
+            )
+        return [zeros.masked_scatter(mask[..., None].to(hidden.device), x.to(hidden)) for x in given]
+
+    def _send(self, values: list[Tensor], positions: Tensor | None) -> list[Tensor]:
+        """Return the packed values, and then the positions as [1, packed, axes]."""
+        (rows, tokens), axes, device = self._tokens.is_blind.shape, self._family.position_axes, values[0].device
+        positions = torch.arange(tokens, device=device)[None] if positions is None else positions
+        positions = (positions[-axes:] if positions.dim() == 3 else positions).expand(axes, rows, tokens)
+        # M-RoPE's positions are fractions for some videos. The rotary embedding reads them as fp32.
+        tensors = [*values, positions.movedim(0, 2).to(device, torch.float32 if axes > 1 else torch.int64)]
+        if self._has_blind_tokens:
+            tensors.append(torch.from_numpy(self._tokens.is_blind).to(device, non_blocking=True))
+        packed, self._has_dispatched = self._layout.dispatch(tensors), True
+        self._is_blind = packed.pop()[:, None, :, None] if self._has_blind_tokens else None
+        return packed
+
+    @run_eagerly
+    def attend(
+        self, stock: attention.Stock, query: Tensor, key: Tensor, value: Tensor, _mask: Any, **options: Any
+    ) -> Tensor:
+        self._has_attended = True
+        options.pop("position_ids", None)  # FlashAttention would look for documents in them.
+        if self._is_blind is not None:  # Such a token is its own only key, so this makes its output zero.
+            value = value.masked_fill(self._is_blind, 0)
+        with profiled("tokens.attention"):
+            window = self._window(options.get("sliding_window"), query.device)
+            return self.attention(partial(stock, **options), query, key, value, window)
+
+    def _window(self, window: int | None, device: torch.device) -> int | None:
+        """transformers' FlashAttention for NPUs ignores windows, and so it needs all the earlier keys."""
+        return None if self._format.kernel == "flash" and device.type == "npu" else window
+
+    @run_eagerly
+    def _combine(self, output: Any) -> Any:
+        if not self._has_attended:
+            raise RuntimeError(
+                f"{type(self._decoder).__name__} does not pass its keywords on to the attention interface"
+            )
+        # Hidden states are [1, packed, H], and a router's logits are [packed, experts].
+        fields = {name: value for name, value in output.items() if name not in CACHES}
+        listed = (x for value in fields.values() for x in (value if isinstance(value, tuple) else [value]))
+        packed = {id(x): x for x in listed if x is not None}
+        rows = [x.flatten(0, -2) for x in packed.values()]
+        self._balancer.result_metas[self._format] = [(x.shape[1:], x.dtype) for x in rows]
+        with profiled("tokens.combine"):
+            results, self._has_combined = self._layout.combine(rows), True
+        if (
+            (self.watches_padding or len(results) > 1)
+            and not self._tokens.documents.is_real.all()
+            and not is_recomputing()
+        ):
+            is_dropped = torch.from_numpy(~self._tokens.documents.is_real).to(results[0].device, non_blocking=True)
+            for x in filter(lambda x: x.requires_grad, results):
+                x.register_hook(partial(_note_padding_gradient, self._balancer, is_dropped))
+        own = {key: x if packed[key].dim() == 3 else x.flatten(0, 1) for key, x in zip(packed, results, strict=True)}
+        for name, value in fields.items():
+            fields[name] = tuple(own.get(id(x)) for x in value) if isinstance(value, tuple) else own[id(value)]
+        return type(output)(**fields)
+
+    @torch.no_grad()
+    def join_after_error(self, error: Exception) -> bool:
+        """Send NaN in the exchanges that are left, so that no rank mistakes this one's tokens for results."""
+        config, layout, (_, dtype, autocast, outputs) = self._decoder.config, self._layout, self._format
+        device, width = self._decoder.get_input_embeddings().weight.device, config.hidden_size
+
+        def nans(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
+            return torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
+
+        if layout.tokens_moved and not self._has_combined:
+            metas = self._balancer.result_metas.get(self._format)
+            if metas is None and set(outputs) != {"False"}:
+                return False  # Only a call that has succeeded shows what the other ranks will send.
+            if not self._has_dispatched:
+                count = 1 + len(self._marked_rows) * self._family.marked_layers
+                self._send([nans(*self._tokens.is_blind.shape, width)] * count, None)
+            for module in attention.attention_modules(self._decoder)[self.attention.exchanges :] if layout.cuts else ():
+                keys = layout.key_exchange(self._window(sliding_window_of(module), device))
+                key = nans(layout.tokens, config.num_key_value_heads, module.head_dim, dtype=autocast or dtype)
+                keys.plan.dispatch([key, key], [keys.lengths] * 2)
+            layout.combine([nans(layout.tokens, *shape, dtype=own) for shape, own in metas or [((width,), dtype)]])
+        if self.head is not None:
+            self.head.join_after_error(nans(0, width, dtype=autocast or dtype))
+        return True
+
+
+def _note_padding_gradient(balancer: "TokenBalancer", is_dropped: Tensor, gradient: Tensor) -> None:
+    """The next call reads the flag, so the backward pass needs no host sync. NaN from an overflow does not count."""
+    found = ((gradient.abs() > 0).any(-1) & is_dropped).any()
+    balancer.padding_gradient = found if balancer.padding_gradient is None else balancer.padding_gradient | found
+
+
+def route_recurrent_modules(decoder: Any, family: ModelFamily) -> list[Override]:
+    found = (
+        getattr(innermost_module(layer), name, None) for layer in decoder.layers for name in family.recurrent_modules
+    )
+    return [Override(each, "forward", partial(_by_document, each.forward)) for each in found if each is not None]
+
+
+def _by_document(stock: Callable[..., Tensor], /, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The `forward` of a module that carries a state from token to token."""
+    if (plan := kwargs.pop(attention.KEYWORD, None)) is None:
+        return stock(hidden_states, *args, **kwargs)
+    return plan.attention.by_document(lambda rows: stock(rows, *args, **kwargs), hidden_states)
