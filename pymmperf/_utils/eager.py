@@ -1,6 +1,5 @@
 """Keeping torch.compile out of code that plans on the host and talks to other ranks."""
 
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
@@ -8,6 +7,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch.utils.module_tracker import ModuleTracker
+
+from pymmperf._utils import versions
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -20,7 +21,7 @@ def run_eagerly(function: Callable[_Parameters, _Result]) -> Callable[_Parameter
     @wraps(function)
     def wrapper(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
         nonlocal disabled
-        if "torch._dynamo" not in sys.modules:
+        if not versions.is_compiler_imported():
             return function(*args, **kwargs)
         if disabled is None:
             disabled = torch.compiler.disable(function)

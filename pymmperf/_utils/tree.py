@@ -33,17 +33,22 @@ def tensors_in(node: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
         yield from tensors_in(child, (*path, key))
 
 
-def map_tensors(node: Any, replace: Callable[[Path, Tensor], Any], path: Path = ()) -> Any:
-    """A copy of the containers in `node`, with every tensor replaced. Other rows of numbers become None."""
+def map_tensors(node: Any, replace: Callable[[Path, Tensor], Any], path: Path = (), plain: bool = False) -> Any:
+    """Return a copy of the containers in `node`, with every tensor replaced. Other rows of numbers become None.
+
+    With `plain`, mappings become dicts, and numbers and dataclasses are left as they are.
+    """
     if isinstance(node, Tensor):
         return replace(path, node)
-    if isinstance(node, np.ndarray) or (isinstance(node, list) and _holds_numbers(node)):
+    if not plain and (isinstance(node, np.ndarray) or (isinstance(node, list) and _holds_numbers(node))):
         return None
-    if (children := children_of(node)) is None:
+    if (children := children_of(node)) is None or (plain and not isinstance(node, (Mapping, list, tuple))):
         return node
-    mapped = {key: map_tensors(child, replace, (*path, key)) for key, child in children.items()}
+    mapped = {key: map_tensors(child, replace, (*path, key), plain) for key, child in children.items()}
     if isinstance(node, (list, tuple)):
         return type(node)(*mapped.values()) if hasattr(node, "_fields") else type(node)(mapped.values())
+    if plain:
+        return mapped
     if isinstance(node, Mapping) and dataclasses.is_dataclass(node):
         return type(node)(**mapped)  # transformers' ModelOutput keeps its keys and attributes in step.
     result = copy.copy(node)

@@ -1,12 +1,95 @@
 """Every private or version-dependent access to torch and transformers. Each has a test that fails when it moves."""
 
+import inspect
+import sys
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 from typing import Any
 
-from torch import nn
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _pytree
 
+from pymmperf._utils.overrides import Override
+
+FSDP2_MAY_MISS_DATACLASSES = torch.__version__ < "2.13"  # 2.7.1 and 2.11 do.
+TORCH_CXX_STANDARD = 20 if torch.__version__ >= "2.12" else 17
+ATTENTION_NAME = "_attn_implementation"
+"""Where a transformers config names its attention."""
+LOSS_FUNCTION = "_loss_function"
+"""Where a transformers model keeps a `loss_function` that has been set on it."""
 ORIGINAL_FORWARD = "_original_forward"
 """Where accelerate keeps a model's `forward` once it has wrapped that for mixed precision."""
+
+
+def is_compiler_imported() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def host_work_tags() -> list[torch.Tag]:
+    """Return the tags of an operator that works on the host too. Older releases cannot keep it out of CUDA graphs."""
+    return [getattr(torch.Tag, name) for name in ("pt2_compliant_tag", "cudagraph_unsafe") if hasattr(torch.Tag, name)]
+
+
+def check_at_run_time(condition: Any) -> bool:
+    """Make a compiled graph assert a condition on sizes, unless it is known to be false. Return whether it did."""
+    from torch.fx.experimental import symbolic_shapes
+
+    # torch 2.7 cannot tell whether it depends on data, so there every check is torch's own.
+    if not hasattr(symbolic_shapes, "guard_or_true") or symbolic_shapes.guard_or_true(condition):
+        torch._check(condition)
+        return True
+    return False
+
+
+def cpu_capabilities() -> dict[str, Any]:
+    return dict(torch.cpu.get_capabilities()) if hasattr(torch.cpu, "get_capabilities") else {}
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    """Run `callback` when the backward pass that is in progress ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def all_gather_single(output: Tensor, x: Tensor, group: dist.ProcessGroup) -> None:
+    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(output, x, group=group)  # torch 2.13 renamed it.
+
+
+def timeout_of(group: Any) -> timedelta | None:
+    try:
+        return group._get_backend(group._device_types[0]).options._timeout
+    except (AttributeError, IndexError, RuntimeError):
+        return None
+
+
+def leaves_that_fsdp2_finds(output: Any) -> list[Any]:
+    return _pytree.tree_leaves(output)
+
+
+def is_fsdp1_wrapper(module: nn.Module) -> bool:
+    return hasattr(module, "_fsdp_wrapped_module")
+
+
+def forward_pre_hooks(module: nn.Module) -> list[Any]:
+    return list(module._forward_pre_hooks.values())
+
+
+def output_hooks(module: nn.Module) -> list[Any]:
+    """Return the hooks that see the module's output or its gradient."""
+    return [*module._forward_hooks.values(), *module._backward_hooks.values(), *module._backward_pre_hooks.values()]
+
+
+def is_fsdp_hook(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
+
+
+def without_columnwise_hooks(module: nn.Module) -> AbstractContextManager[None]:
+    hooks = OrderedDict((key, hook) for key, hook in module._forward_hooks.items() if not is_columnwise_hook(hook))
+    return Override(module, "_forward_hooks", hooks) if len(hooks) < len(module._forward_hooks) else nullcontext()
 
 
 def is_inside_ddp_join() -> bool:
@@ -24,8 +107,61 @@ def is_tp_plan_forward(forward: Any) -> bool:
     return getattr(forward, "__module__", None) == "transformers.distributed.tensor_parallel"
 
 
+def stock_loss_function() -> Any:
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    return ForCausalLMLoss
+
+
+def attention_name(config: Any) -> Any:
+    return getattr(config, ATTENTION_NAME)
+
+
+def attention_function(module: nn.Module, config: Any) -> Any:
+    """Return the function that a transformers attention module calls under `config`."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    # Each model's file has its own eager attention.
+    eager = inspect.unwrap(type(module).forward).__globals__.get("eager_attention_forward")
+    return ALL_ATTENTION_FUNCTIONS.get_interface(attention_name(config), eager)
+
+
 def aligns_causal_masks_top_left() -> bool:
     """Whether transformers' FlashAttention takes fewer queries than keys for the first tokens, and not the last."""
     from transformers.modeling_flash_attention_utils import flash_attn_supports_top_left_mask
 
     return bool(flash_attn_supports_top_left_mask())
+
+
+def _captured(function: Any, name: str) -> Any:
+    return inspect.getclosurevars(function).nonlocals.get(name) if inspect.isfunction(function) else None
+
+
+def is_columnwise_hook(hook: Any) -> bool:
+    """Whether it only lays out the logits of torch's `ColwiseParallel`."""
+    if getattr(hook, "__module__", None) != "torch.distributed.tensor._api":
+        return False
+    lay_out = getattr(_captured(hook, "output_fn"), "func", None)
+    return getattr(lay_out, "__qualname__", None) == "ColwiseParallel._prepare_output_fn"
+
+
+def is_columnwise_forward(forward: Any) -> bool:
+    """Whether it is transformers' column-wise wrapper, straight around a linear layer that gets whole rows."""
+    if not is_tp_plan_forward(forward):
+        return False
+    style, wrapped = _captured(forward, "self"), _captured(forward, "original_forward")
+    is_linear = getattr(wrapped, "__func__", None) is nn.Linear.forward
+    return is_linear and type(style).__name__ == "ColwiseParallel" and style.input_layouts.is_replicate()
+
+
+def build_without_weights(model_class: Any, config: Any) -> Any:
+    """Return a transformers model whose modules a later `init_weights` does not skip."""
+    model = model_class._from_config(config)
+    for module in model.modules():
+        vars(module).pop("_is_hf_initialized", None)
+    return model
+
+
+def audio_length_rule(module: nn.Module) -> Callable[[Tensor], Any] | None:
+    """Return the function from an audio encoder's input lengths to its output lengths, if the module has one."""
+    return getattr(module, "_get_feat_extract_output_lengths", None)

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pymmperf._utils import versions
 from pymmperf.distributed.groups import device_types, host_data_device
 
 
@@ -22,8 +23,7 @@ def all_gather_equal(x: Tensor, group: dist.ProcessGroup) -> Tensor:
         return x.new_empty(1, *x.shape).copy_(x.detach())
     carried = _carried_by(group, x)
     gathered = carried.new_empty(group.size(), *x.shape)
-    # torch 2.13 renamed this collective.
-    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(as_bytes(gathered), as_bytes(carried), group=group)
+    versions.all_gather_single(as_bytes(gathered), as_bytes(carried), group)
     return gathered.to(x.device)
 
 

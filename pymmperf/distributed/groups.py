@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from pymmperf._utils.versions import timeout_of
+
 # Each group holds sockets and threads, so asking again must not make another. By default group, then by request.
 _created: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 _twins: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -143,13 +145,6 @@ def _describe(group: GroupLike) -> tuple[tuple[int, ...], str, timedelta | None]
     else:
         return None
     return tuple(sorted(members)), str(dist.get_backend(own)), timeout_of(own)
-
-
-def timeout_of(group: Any) -> timedelta | None:
-    try:
-        return group._get_backend(group._device_types[0]).options._timeout  # torch has no public getter.
-    except (AttributeError, IndexError, RuntimeError):
-        return None
 
 
 def device_types(group: dist.ProcessGroup) -> list[str]:

@@ -10,7 +10,8 @@ from weakref import WeakSet
 
 import torch.distributed as dist
 
-from pymmperf.distributed.groups import resolve_group, timeout_of
+from pymmperf._utils.versions import timeout_of
+from pymmperf.distributed.groups import resolve_group
 from pymmperf.distributed.metadata import all_gather_metadata, comparable
 from pymmperf.layouts import ModuleLayouts
 from pymmperf.layouts.layout import GroupDim, Layout

@@ -121,8 +121,16 @@ class ModuleLayouts(Mapping[str, Layout]):
 
         Items are balanced on the way. The rules of `balance_encoder` hold, with all ranks as the group. The ranks of
         one decoder replica pass the same items. If each module averages its gradients over its own "dp_cp" group,
-        they equal one process's.
+        they equal one process's. This call makes two metadata all-gathers over all ranks.
+
+        Returns:
+            The same handle as `balance_encoder`.
+
+        Raises:
+            KeyError, TypeError, ValueError: on all ranks, if an argument is wrong on one or differs between them.
         """
+        with all_gather_metadata(self._crossing_group) as metadata:
+            metadata.same["the layout's name"] = self[name].name
         placement = Placement(self.decoder.ranks, self[name].ranks)
         return attach_balancer(encoder, name, spec, placement, self._crossing_group, tolerance, partial(self.use, name))
 

@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from pymmperf.distributed.groups import device_types, timeout_of
+from pymmperf._utils.versions import timeout_of
+from pymmperf.distributed.groups import device_types
 from pymmperf.layouts.config import as_sizes, is_size_name
 from pymmperf.ops.checks import IntArray, check_choice
 

@@ -60,11 +60,14 @@ def loss_denominator(
         bounds = [each.bounds if isinstance(each, SequenceSharding) else each for each in given]
         if len(bounds) != len(batches):
             raise ValueError(f"cu_seqlens has {len(bounds)} entries, but labels has {len(batches)} micro-batches")
-        metadata.same.update(mode=mode, ignore_index=as_int("ignore_index", ignore_index), shifted=bool(shifted))
+        metadata.same.update(mode=mode, ignore_index=as_int("ignore_index", ignore_index))
         pairs = zip(batches, bounds, strict=True)
         shares = [make_targets(batch, mode, packing, ignore_index, shifted).divisor_share for batch, packing in pairs]
-        metadata.sizes = [encode_shares(mode, shares)]
-    result = Denominator(mean_of_shares(mode, np.concatenate(metadata.all_sizes)))
+        metadata.info, metadata.sizes = bool(shifted), [encode_shares(mode, shares), len(batches)]
+    encoded, counts = np.stack(metadata.all_sizes, axis=1)
+    if counts.any():  # A rank without micro-batches cannot know what kind of labels the others have.
+        metadata.assert_same("within dp_group, shifted", bool, counts > 0)
+    result = Denominator(mean_of_shares(mode, encoded))
     result.mode, result.is_packed = mode, cu_seqlens is not None
     return result
 

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from pymmperf._utils import versions
+
 IntArray: TypeAlias = npt.NDArray[np.int64]
 Integers: TypeAlias = Sequence[int] | npt.NDArray[np.integer] | Tensor
 
@@ -20,10 +22,7 @@ MAX_RANKS, MAX_ITEMS = 1 << 20, 1 << 26  # As in csrc/core/checks.h.
 MAX_TOKENS = 1 << 32
 MAX_ELEMENTS = 1 << 40
 
-# For operators that work on the host too, which a CUDA graph must leave out. Older releases lack the second.
-HOST_WORK_TAGS = [
-    getattr(torch.Tag, name) for name in ("pt2_compliant_tag", "cudagraph_unsafe") if hasattr(torch.Tag, name)
-]
+HOST_WORK_TAGS = versions.host_work_tags()
 
 
 def check_tensor(name: str, value: object) -> None:
@@ -46,14 +45,8 @@ def has_tangent(x: Tensor) -> bool:
 
 def holds(condition: Any) -> bool:
     """A condition on sizes. If a size of a compiled graph depends on data, the check is left to run time."""
-    if torch.compiler.is_compiling() or isinstance(condition, torch.SymBool):
-        from torch.fx.experimental import symbolic_shapes
-
-        # torch 2.7 cannot tell whether it depends on data, so there every check is torch's own.
-        if not hasattr(symbolic_shapes, "guard_or_true") or symbolic_shapes.guard_or_true(condition):
-            torch._check(condition)
-            return True
-    return bool(condition)
+    is_symbolic = torch.compiler.is_compiling() or isinstance(condition, torch.SymBool)
+    return (is_symbolic and versions.check_at_run_time(condition)) or bool(condition)
 
 
 def same_shape(first: Sequence[int], second: Sequence[int]) -> bool:

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import pymmperf
-from pymmperf.balance.encoder import fsdp
+from pymmperf._utils import versions
 from tests.support.older_torch import IS_2_7
 from tests.support.ranks import counted_collectives, on_ranks
 from tests.support.toy_model import (
@@ -82,7 +82,10 @@ def test_a_dataclass_that_an_older_fsdp2_would_not_look_into_is_named():
         encoder = fully_shard(Encoder(2, 2)) if is_sharded else Encoder(2, 2)
         encoder.box = box
         pymmperf.balance_encoder(encoder, spec)
-        with mock.patch.object(fsdp, "MAY_MISS_DATACLASSES", is_old), warnings.catch_warnings(record=True) as caught:
+        with (
+            mock.patch.object(versions, "FSDP2_MAY_MISS_DATACLASSES", is_old),
+            warnings.catch_warnings(record=True) as caught,
+        ):
             warnings.simplefilter("always")
             encoder(torch.ones(3, 2), [3])
         named = [warning for warning in caught if "the output['rows']" in str(warning.message)]

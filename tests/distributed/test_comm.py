@@ -10,10 +10,11 @@ import torch.distributed as dist
 from torch._subclasses import FakeTensorMode
 
 import pymmperf
+from pymmperf._utils.versions import timeout_of
 from pymmperf.distributed import collectives
 from pymmperf.distributed import metadata as metadata_module
 from pymmperf.distributed.exchange import ExchangePlan
-from pymmperf.distributed.groups import SOLO, separate_group, timeout_of
+from pymmperf.distributed.groups import SOLO, separate_group
 from pymmperf.distributed.metadata import all_gather_metadata
 from pymmperf.distributed.tensor_meta import main_device
 from pymmperf.distributed.transfers import Transfers
@@ -81,6 +82,7 @@ def test_gradients_travel_both_ways():
 def test_cpu_tensors_cross_a_group_that_carries_only_an_accelerators(monkeypatch):
     group, fake_dist = mock.Mock(size=lambda: 2), mock.Mock()
     monkeypatch.setattr(collectives, "dist", fake_dist)
+    monkeypatch.setattr("pymmperf._utils.versions.dist", fake_dist)
     monkeypatch.setattr(collectives, "device_types", lambda _: ["meta"])
     monkeypatch.setattr(collectives, "host_data_device", lambda _: torch.device("meta"))
     with FakeTensorMode():

@@ -12,8 +12,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from pymmperf import ModuleLayouts
-from pymmperf.distributed.groups import timeout_of
+from pymmperf import EncoderSpec, ModuleLayouts, Rows
+from pymmperf._utils.versions import timeout_of
 from tests.support.older_torch import IS_2_7
 from tests.support.ranks import GROUP_TIMEOUT, counted_collectives, on_ranks
 from tests.support.toy_layouts import average_gradients, laid_out, modules_and_layouts
@@ -258,6 +258,14 @@ def test_bad_layouts_raise_on_all_ranks():
     ):
         with pytest.raises(ValueError, match=pattern):
             ModuleLayouts({"text_decoder": {}}, order=order if dist.get_rank() == 2 else "tp-cp-dp-pp")
+    layouts, spec = ModuleLayouts({"text_decoder": {}, "a": {}}), EncoderSpec(inputs={0: Rows()})
+    for changes, kind, pattern in (
+        ({"name": "text_decoder"}, ValueError, "the layout's name is a on rank 0"),
+        ({"name": "b"}, KeyError, "rank 2 .*no module is named"),
+        ({"tolerance": 0.5}, ValueError, "tolerance is .* on rank 2"),
+    ):
+        with pytest.raises(kind, match=pattern):
+            layouts.attach(**{"name": "a", "encoder": None, "spec": spec} | (changes if dist.get_rank() == 2 else {}))
     with pytest.raises(FileNotFoundError, match=r"absent\.json" if dist.get_rank() else r"rank 1 .*absent\.json"):
         ModuleLayouts.from_config("absent.json" if dist.get_rank() else {"text_decoder": {}})
     assert ModuleLayouts.from_config({"model": {"image_encoder": {"tp": 3}}})["image_encoder"].dp == 1

@@ -148,6 +148,7 @@ def test_a_step_may_have_more_micro_batches_on_one_rank():
     for mode, each in {"micro_batch_mean": 1, "sample_mean": 2, "token_mean": 8, "sqrt_weighted": 8 / 5**0.5}.items():
         assert loss_denominator(batches, mode=mode) == pytest.approx(each * mean_batches, rel=1e-14)
     assert loss_denominator(batches, mode="token_sum") == 1
+    assert loss_denominator(batches, mode="token_mean", shifted=bool(batches)) == 10 * mean_batches
 
 
 @on_ranks(2, 4)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from pymmperf import CostModel, EncoderSpec, Rows, balance_encoder
-from pymmperf.balance.encoder import fsdp
+from pymmperf._utils import versions
 from tests.support import older_torch, training
 
 WIDTH, PATCH, MELS, VOCABULARY = 8, 6, 5, 11
@@ -60,7 +60,7 @@ class Features:
     attentions: None = None
 
 
-if fsdp.MAY_MISS_DATACLASSES:
+if versions.FSDP2_MAY_MISS_DATACLASSES:
     older_torch.show_fsdp2_the_tensors_of(Features)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from pymmperf._utils import versions
 from pymmperf.backend import library, recipe
 from pymmperf.backend.ascend import toolkit
 from pymmperf.backend.library import NativeUnavailableError
@@ -63,7 +64,7 @@ def _compile(soc: toolkit.Soc, cann: toolkit.Cann, stamp: dict[str, str], scratc
         "TORCH_NPU_HOME": toolkit.torch_npu_home(),
         "TORCH_CXX11_ABI": int(torch.compiled_with_cxx11_abi()),
         # The compilers of older Ascend hosts stop at 17, so 20 is asked for only where torch needs it.
-        "TORCH_CXX_STANDARD": 20 if torch.__version__ >= "2.12" else 17,
+        "TORCH_CXX_STANDARD": versions.TORCH_CXX_STANDARD,
         "OUTPUT_FOLDER": output,
     }
     generator = ["-G", "Ninja"] if shutil.which("ninja", path=search_path) else []

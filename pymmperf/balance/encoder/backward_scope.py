@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pymmperf._utils import versions
+
 
 class BackwardScope:
     """Make it before the encoder's forward pass, and tie its `anchor` into the node that is given to `open_after`.
@@ -26,7 +28,7 @@ class BackwardScope:
 
         def enter(*_: Any) -> None:
             stack.enter_context(context())
-            torch.autograd.Variable._execution_engine.queue_callback(_Closer(stack))
+            versions.call_after_backward(_Closer(stack))
 
         if nodes := [result.grad_fn for result in results if result.grad_fn is not None]:
             nodes[0].register_hook(enter)

@@ -5,12 +5,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves  # What FSDP2 itself uses; it has no public name.
 
+from pymmperf._utils import versions
 from pymmperf._utils.tree import tensors_in
 from pymmperf.balance.encoder.outputs import label_of
-
-MAY_MISS_DATACLASSES = torch.__version__ < "2.13"  # 2.7.1 and 2.11 do.
 
 
 def is_fully_sharded(module: nn.Module) -> bool:
@@ -23,14 +21,14 @@ def has_own_collectives(module: nn.Module) -> bool:
     """Whether sharded parameters (FSDP, DTensor, ZeRO-3) or batch statistics make the module talk to other ranks."""
     if any(hasattr(p, "device_mesh") or hasattr(p, "ds_id") for p in module.parameters()):
         return True
-    return any(isinstance(each, nn.SyncBatchNorm) or hasattr(each, "_fsdp_wrapped_module") for each in module.modules())
+    return any(isinstance(each, nn.SyncBatchNorm) or versions.is_fsdp1_wrapper(each) for each in module.modules())
 
 
 def warn_if_output_is_hidden(encoder: nn.Module, output: Any) -> None:
     """FSDP2 starts a module's backward pass from hooks on its output. Without them it may skip the reduction."""
-    if not (MAY_MISS_DATACLASSES and is_fully_sharded(encoder)):
+    if not (versions.FSDP2_MAY_MISS_DATACLASSES and is_fully_sharded(encoder)):
         return
-    seen = set(map(id, tree_leaves(output)))
+    seen = set(map(id, versions.leaves_that_fsdp2_finds(output)))
     if hidden := [path for path, x in tensors_in(output) if x.requires_grad and id(x) not in seen]:
         warnings.warn(
             f"FSDP2 in torch {torch.__version__} may not find {label_of(hidden[0])} of {type(encoder).__name__}, "

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from pymmperf._utils import versions
 from pymmperf.balance.encoder.arguments import Arguments, Parameters
 from pymmperf.balance.encoder.call import EncoderCall
 from pymmperf.balance.encoder.outputs import Leaf, find_leaves, label_of
@@ -100,7 +101,7 @@ def _divide_rows(module: Any, call: EncoderCall, leaf: Leaf, totals: IntArray) -
         return totals[encoders] * (turns_of(encoders) == 0)
     rules = [lengths * totals.sum() // max(1, lengths.sum()), np.full_like(lengths, totals.sum() // len(lengths))]
     for part in module.modules() if isinstance(module, nn.Module) else ():
-        if (output_lengths := getattr(part, "_get_feat_extract_output_lengths", None)) is not None:
+        if (output_lengths := versions.audio_length_rule(part)) is not None:
             found = output_lengths(torch.from_numpy(lengths))
             rules.insert(0, np.asarray(found[-1] if isinstance(found, tuple) else found))
     for rows in rules:

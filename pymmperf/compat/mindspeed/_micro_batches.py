@@ -1,23 +1,15 @@
 """Handing out a step's micro-batches from the host's memory."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor
-
+from pymmperf._utils.tree import map_tensors
 from pymmperf.balance.samples.prefetch import Prefetcher
 
 
 def move_to_cpu(obj: Any) -> Any:
     """Through dicts, lists and tuples."""
-    if isinstance(obj, Tensor):
-        return obj.cpu()
-    if isinstance(obj, Mapping):
-        return {key: move_to_cpu(value) for key, value in obj.items()}
-    if isinstance(obj, (list, tuple)):
-        items = map(move_to_cpu, obj)
-        return type(obj)(*items) if hasattr(obj, "_fields") else type(obj)(items)
-    return obj
+    return map_tensors(obj, lambda _, x: x.cpu(), plain=True)
 
 
 class PrefetchMicroBatchIterator:

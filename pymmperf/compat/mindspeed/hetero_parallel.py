@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from pymmperf._utils import versions
 from pymmperf._utils.eager import run_eagerly
 from pymmperf.compat import _host
 from pymmperf.compat.mindspeed._crossing import crossing_of, prepare
@@ -49,7 +50,7 @@ def apply_hetero_parallel_hooks(model: Any) -> None:
         if name in _ParallelStatesDict and DECODER in _ParallelStatesDict:
             prepare(name)  # Now, since ranks without the encoder have a part in making its group.
         encoder = getattr(model, name, None)
-        if isinstance(encoder, nn.Module) and not any(map(_is_ours, encoder._forward_pre_hooks.values())):
+        if isinstance(encoder, nn.Module) and not any(map(_is_ours, versions.forward_pre_hooks(encoder))):
             encoder.register_forward_pre_hook(partial(_enter, name), with_kwargs=True)
             encoder.register_forward_hook(partial(_leave, name), always_call=True)
 

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pymmperf._utils import versions
 from pymmperf.compat import _host
 from pymmperf.compat.mindspeed._model_losses import LOSS_KEYWORDS, Losses
 from pymmperf.compat.mindspeed.chunkloss import calculate_chunk_size
-from pymmperf.integrations.transformers.lm_head import replace_head, warn_unfused, why_not_plain_head
+from pymmperf.integrations.transformers.lm_head import FusedHead, warn_unfused, why_not_plain_head
 from pymmperf.integrations.transformers.probe import returns_heads_logits
 
 __all__ = ["TransformersModel"]
@@ -58,9 +59,8 @@ class TransformersModel(Losses, nn.Module):
         if hasattr(model_class, "overwrite_transformer_config"):
             self.transformer_config = model_class.overwrite_transformer_config(self.transformer_config)
         if _host.argument("init_model_with_meta_device"):
-            self.model = model_class._from_config(self.transformer_config).float()  # The caller chooses the device.
-            for module in self.model.modules():
-                vars(module).pop("_is_hf_initialized", None)  # Else a later init_weights would skip it.
+            # The caller chooses the device.
+            self.model = versions.build_without_weights(model_class, self.transformer_config).float()
         else:
             self.model = model_class.from_pretrained(path, config=self.transformer_config, dtype=torch.float32, **trust)
         if hasattr(self.model, "freeze"):
@@ -136,20 +136,15 @@ class TransformersModel(Losses, nn.Module):
         warn_unfused(reason or "the model changes its head's logits")
         return False
 
-    def _run_fused(self, inputs: dict[str, Any], loss_ctx: Callable[..., Tensor]) -> tuple[Any, Tensor]:
+    def _run_fused(self, inputs: dict[str, Any], loss_ctx: Callable[..., Tensor]) -> tuple[Any, Tensor | None]:
         """A stock model's outputs, and its loss, which is computed inside its head's call."""
-        head, losses = self.model.get_output_embeddings(), []
 
-        def compute_loss(hidden: Tensor) -> Tensor:
-            loss = loss_ctx(hidden, head.weight, head.bias, softcap=self._softcap())
-            # FSDP2 hooks its backward pass on what the head returns, so the loss has to be made from that.
-            as_logits = loss.reshape(1, 1, 1).clone()
-            losses.append(as_logits.sum())
-            return as_logits
+        def loss_as_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            return loss_ctx(hidden, weight, bias, softcap=self._softcap()).reshape(1, 1, 1).clone()
 
         with ExitStack() as call:
-            replace_head(call, head, compute_loss)
-            return self.model(**inputs), losses[0]
+            head = FusedHead(call, self.model, loss_as_logits)
+            return self.model(**inputs), head.loss
 
     def calculate_chunk_size(self, batch_size: int, total_size: int = 4096) -> int:
         return calculate_chunk_size(batch_size, total_size)

@@ -1,11 +1,11 @@
 """An entry of transformers' attention interface that lets a call's plan wrap the model's own implementation."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
+from pymmperf._utils import versions
 from pymmperf._utils.overrides import Override
 from pymmperf.context_parallel.sharding import SequenceSharding
 from pymmperf.context_parallel.ulysses import ulysses_attention
@@ -55,16 +55,14 @@ def route_attention(decoder: nn.Module) -> list[Override]:
     AttentionInterface.register(_IMPLEMENTATION, _attention)
     if not (modules := attention_modules(decoder)):
         raise ValueError(f"the family's decoder, a {type(decoder).__name__}, has no attention of transformers' kind")
-    return [Override(each, "config", _View(each.config, _attn_implementation=_IMPLEMENTATION)) for each in modules]
+    return [
+        Override(each, "config", _View(each.config, **{versions.ATTENTION_NAME: _IMPLEMENTATION})) for each in modules
+    ]
 
 
 def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> tuple[Tensor, Any]:
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
     config, shared = module.config._viewed, options.pop(KEYWORD, None)
-    # Each model's file has its own eager attention.
-    eager = inspect.unwrap(type(module).forward).__globals__.get("eager_attention_forward")
-    stock = ALL_ATTENTION_FUNCTIONS.get_interface(config._attn_implementation, eager)
+    stock = versions.attention_function(module, config)
     if shared is None:
         return stock(_View(module, config=config), query, key, value, mask, **options)
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pymmperf._utils import versions
 from pymmperf.integrations.transformers.family import Modality, Tower
 from pymmperf.ops.checks import check_tensor
 from pymmperf.ops.cross_entropy.arguments import check_label_dtype
@@ -14,9 +15,7 @@ CACHES = ("cache", "past_key_values")
 
 
 def has_stock_loss(model: Any) -> bool:
-    from transformers.loss.loss_utils import ForCausalLMLoss
-
-    return model.loss_function is ForCausalLMLoss
+    return model.loss_function is versions.stock_loss_function()
 
 
 def text_name(inputs: Mapping[str, Any]) -> str:

@@ -1,16 +1,15 @@
 """Which heads are a plain product, and running other code in their place."""
 
-import inspect
 import warnings
-from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
 
+from pymmperf._utils import versions
+from pymmperf._utils.eager import profiled
 from pymmperf._utils.overrides import Override
-from pymmperf._utils.versions import is_tp_plan_forward
 from pymmperf.ops.cross_entropy.arguments import is_dtensor
 
 
@@ -19,15 +18,14 @@ def why_not_plain_head(head: nn.Module | None, *, may_be_sharded: bool = False) 
     if head is None:
         return "the model has no language-model head"
     own_forward = vars(head).get("forward")
-    is_replaced = own_forward is not None and not (may_be_sharded and _is_columnwise_forward(own_forward))
+    is_replaced = own_forward is not None and not (may_be_sharded and versions.is_columnwise_forward(own_forward))
     if type(head).forward is not nn.Linear.forward or is_replaced:
         return f"the head, a {type(head).__module__}.{type(head).__name__}, has a forward of its own"
-    weight = head._parameters.get("weight")
+    weight = dict(head.named_parameters(recurse=False)).get("weight")
     if weight is not None and type(weight) not in (nn.Parameter, Tensor) and not is_dtensor(weight):
         return f"the head's weight is a {type(weight).__name__}, which may multiply in a way of its own"
-    for hook in (*head._forward_hooks.values(), *head._backward_hooks.values(), *head._backward_pre_hooks.values()):
-        is_fsdp = str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
-        if not is_fsdp and not (may_be_sharded and _is_columnwise_hook(hook)):
+    for hook in versions.output_hooks(head):
+        if not versions.is_fsdp_hook(hook) and not (may_be_sharded and versions.is_columnwise_hook(hook)):
             return "the head has hooks that expect logits"
     return None
 
@@ -42,27 +40,21 @@ def replace_head(call: ExitStack, head: nn.Module, forward: Callable[[Tensor], T
     It should return the loss itself: FSDP2 hooks its backward pass on what a module returns.
     """
     call.enter_context(Override(head, "forward", forward))
-    hooks = OrderedDict((key, hook) for key, hook in head._forward_hooks.items() if not _is_columnwise_hook(hook))
-    if len(hooks) < len(head._forward_hooks):
-        call.enter_context(Override(head, "_forward_hooks", hooks))
+    call.enter_context(versions.without_columnwise_hooks(head))
 
 
-def _captured(function: Any, name: str) -> Any:
-    return inspect.getclosurevars(function).nonlocals.get(name) if inspect.isfunction(function) else None
+class FusedHead:
+    """Until `call` ends, the model's head returns `loss_of(hidden, weight, bias=, **options)` in place of logits."""
 
+    loss: Tensor | None = None
+    """A scalar copy. FSDP2 may round what a module returns, Gemma caps it, and a change in place drops FSDP2's hook."""
 
-def _is_columnwise_hook(hook: Any) -> bool:
-    """Whether it only lays out the logits of torch's `ColwiseParallel`."""
-    if getattr(hook, "__module__", None) != "torch.distributed.tensor._api":
-        return False
-    lay_out = getattr(_captured(hook, "output_fn"), "func", None)
-    return getattr(lay_out, "__qualname__", None) == "ColwiseParallel._prepare_output_fn"
+    def __init__(self, call: ExitStack, model: Any, loss_of: Callable[..., Tensor], **options: Any) -> None:
+        self._head, self._loss_of, self._options = model.get_output_embeddings(), loss_of, options
+        replace_head(call, self._head, self._forward)
 
-
-def _is_columnwise_forward(forward: Any) -> bool:
-    """Whether it is transformers' column-wise wrapper, straight around a linear layer that gets whole rows."""
-    if not is_tp_plan_forward(forward):
-        return False
-    style, wrapped = _captured(forward, "self"), _captured(forward, "original_forward")
-    is_linear = getattr(wrapped, "__func__", None) is nn.Linear.forward
-    return is_linear and type(style).__name__ == "ColwiseParallel" and style.input_layouts.is_replicate()
+    def _forward(self, hidden: Tensor) -> Tensor:
+        with profiled("loss"):
+            output = self._loss_of(hidden, self._head.weight, bias=self._head.bias, **self._options)
+        self.loss = output.sum()
+        return output

@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pymmperf._utils.eager import profiled, run_eagerly
+from pymmperf._utils import versions
+from pymmperf._utils.eager import run_eagerly
 from pymmperf._utils.overrides import Override
 from pymmperf.balance.tokens.head import HeadPlan
 from pymmperf.context_parallel.documents import find_documents
 from pymmperf.context_parallel.sharding import SequenceSharding
 from pymmperf.distributed.groups import GroupLike
 from pymmperf.integrations.transformers.batch import has_stock_loss, keeps_all_logits
-from pymmperf.integrations.transformers.lm_head import replace_head, why_not_plain_head
+from pymmperf.integrations.transformers.lm_head import FusedHead, why_not_plain_head
 from pymmperf.integrations.transformers.padding import next_token_labels
 from pymmperf.loss.causal import causal_lm_loss, checked_denominator
 from pymmperf.loss.denominator import encode_shares, mean_of_shares
@@ -78,7 +79,7 @@ class CallLoss:
         self.has_started = self._was_taken = False
         self._ignore_index = inputs.get("ignore_index", -100)
         self._on_host: Mapping[str, Any] = inputs
-        self._fused_loss: Tensor | None = None
+        self._head: FusedHead | None = None
 
     @property
     def needs_all_ranks(self) -> bool:
@@ -122,10 +123,11 @@ class CallLoss:
 
     def enter(self, stack: ExitStack) -> None:
         if self.fuses:
-            self._head = self._model.get_output_embeddings()
-            replace_head(stack, self._head, self._head_forward)
+            budget, cap = self._options.workspace_bytes, self._options.softcap
+            softcap = None if cap is None else getattr(self._model.config.get_text_config(), cap)
+            self._head = FusedHead(stack, self._model, self._from_hidden, softcap=softcap, workspace_bytes=budget)
         if self.fuses or self.mode is not None:
-            stack.enter_context(Override(self._model, "_loss_function", self._loss_function))
+            stack.enter_context(Override(self._model, versions.LOSS_FUNCTION, self._loss_function))
 
     def finish(self, output: Any) -> Any:
         """Return the model's output, less what took the place of the logits."""
@@ -141,31 +143,20 @@ class CallLoss:
             return type(output)(**{name: value for name, value in output.items() if name != "logits"})
         return tuple(None if name == "logits" else value for name, value in output.items())
 
-    def _head_forward(self, hidden: Tensor) -> Tensor:
-        cap = self._options.softcap
-        options = {
-            "bias": self._head.bias,
-            "softcap": None if cap is None else getattr(self._model.config.get_text_config(), cap),
-            "workspace_bytes": self._options.workspace_bytes,
-        }
-        # The loss is kept here too, since FSDP2 may round what a module returns, and Gemma caps it.
-        with profiled("loss"):
-            if self.head_plan is not None:
-                self._fused_loss = self._with_other_ranks(self.head_plan, hidden, self._head.weight, options)
-            elif self.mode is None and self.sharding is None:
-                self._fused_loss = self._as_stock(hidden, self._head.weight, options)
-            else:
-                self._fused_loss = self._in_mode(hidden, self._head.weight, self._on_host, options)
-        return self._fused_loss
+    def _from_hidden(self, hidden: Tensor, weight: Tensor, **options: Any) -> Tensor:
+        if self.head_plan is not None:
+            return self._with_other_ranks(self.head_plan, hidden, weight, options)
+        if self.mode is None and self.sharding is None:
+            return self._as_stock(hidden, weight, options)
+        return self._in_mode(hidden, weight, self._on_host, options)
 
     def _loss_function(self, logits: Tensor, labels: Tensor, *_vocab_size: int, **options: Any) -> Tensor:
         self._was_taken = True
-        if self._fused_loss is None:
+        if self._head is None or self._head.loss is None:
             return self._in_mode(logits, None, {"labels": labels, **options}, {})
         if labels is not self._inputs["labels"] and not torch.equal(labels, self._inputs["labels"].to(labels.device)):
             raise RuntimeError(f"{type(self._model).__name__} changed the labels; patch it with fuse_loss=False")
-        # Trainer and some models change the loss in place, which would drop the hook that FSDP2 has put on it.
-        return self._fused_loss.clone()
+        return self._head.loss
 
     def _as_stock(self, hidden: Tensor, weight: Tensor, options: dict[str, Any]) -> Tensor:
         """Normalised as transformers' `ForCausalLMLoss` does it, without reading the labels on the host."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pymmperf._utils import versions
 from pymmperf._utils.overrides import Override
 from pymmperf.integrations.transformers.batch import text_name
 from pymmperf.integrations.transformers.lm_head import replace_head
@@ -98,7 +99,7 @@ def _follow_the_logits(model: Any) -> str | None:
         loss_inputs.append((logits, labels, options))
         return torch.zeros((), device=device)
 
-    with _trial(model, head, device), Override(model, "_loss_function", loss_function):
+    with _trial(model, head, device), Override(model, versions.LOSS_FUNCTION, loss_function):
         model.train()(input_ids=ids, labels=ids.clone(), num_items_in_batch=_LABEL_COUNT, return_dict=True)
     if head_inputs != [(1, _TOKENS)] or len(loss_inputs) != 1 or loss_inputs[0][0] is not placeholder:
         return "the model does not make one call of its head and hand the result to its loss_function"

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from pymmperf._utils.versions import aligns_causal_masks_top_left, has_tensor_parallel_mark
+from pymmperf._utils.versions import aligns_causal_masks_top_left, attention_name, has_tensor_parallel_mark
 from pymmperf.balance.tokens.attention import Kernel
 from pymmperf.balance.tokens.head import HeadPlan
 from pymmperf.balance.tokens.layout import DecoderCost, RankBatch, TokenLayout
@@ -28,7 +28,7 @@ WORK_PER_BYTE = {"cpu": 16, "accelerator": 1000}
 
 
 def kernel_of(config: Any) -> Kernel | None:
-    name = config._attn_implementation or "eager"
+    name = attention_name(config) or "eager"
     if "flash" in name and "paged" not in name:
         return "flash"
     return "sdpa" if name == "sdpa" else "eager" if name == "eager" else None
@@ -39,7 +39,7 @@ def why_not_balanced(model: Any, family: ModelFamily) -> str | None:
         return "no family says how its decoder mixes tokens"
     decoder = resolve(model, family.decoder)
     if kernel_of(decoder.config) is None:
-        return f"the attention is {decoder.config._attn_implementation}, and not SDPA, eager or FlashAttention"
+        return f"the attention is {attention_name(decoder.config)}, and not SDPA, eager or FlashAttention"
     if not all(getattr(each, "is_causal", True) for each in (decoder.config, *attention_modules(decoder))):
         return "the decoder's attention is not causal"
     return None

@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from pymmperf._utils import versions
 from pymmperf.backend.kernels import accumulation_dtype
 from pymmperf.ops.cross_entropy.wide_product import add_wide_product_, has_wide_product
 from pymmperf.ops.cross_entropy.workspace import Workspace
@@ -18,7 +19,7 @@ _BYTES_PER_TILE_ELEMENT = 12
 
 @cache
 def _cpu_multiplies(dtype: torch.dtype) -> bool:
-    capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    capabilities = versions.cpu_capabilities()
     names = ("amx_bf16", "avx512_bf16") if dtype == torch.bfloat16 else ("amx_fp16",)
     return any(capabilities.get(name) for name in names)
 
