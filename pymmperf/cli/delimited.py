@@ -3,7 +3,6 @@
 import csv
 import re
 from collections.abc import Iterator
-from io import StringIO
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -17,11 +16,16 @@ class Row(NamedTuple):
     """The row as it stands in the file, with its quotes. It may have several lines."""
 
 
+def _lines(text: str) -> Iterator[str]:
+    # Not splitlines, which copies the whole text and also breaks at characters that captions contain.
+    return (found[0] for found in re.finditer(r".*\n|.+", text))
+
+
 def find_separator(text: str) -> str:
     from clevercsv import Detector
 
     # Only the rows of sizes matter. So prose and lists become a letter, and the top, with any titles, is left out.
-    sample = "".join(islice(filter(str.strip, StringIO(text)), SAMPLE_ROWS))
+    sample = "".join(islice(filter(str.strip, _lines(text)), SAMPLE_ROWS))
     lines = re.sub(r'"[^"]*"|\[[^][\n]*]|[^\W\d]+( +[^\W\d]+)*', "a", sample).split("\n")
     dialect = Detector().detect("\n".join(lines[(len(lines) - 1) // 4 :]), delimiters=list(",;\t| "))
     return (dialect and dialect.delimiter) or ","
@@ -31,7 +35,7 @@ def split_rows(text: str, separator: str, *, quotes: bool) -> Iterator[Row]:
     """Yield the rows that are not blank. Cells may have spaces around them."""
     # Other columns may hold whole documents, far beyond csv's default limit.
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
-    lines = enumerate(StringIO(text), 1)
+    lines = enumerate(_lines(text), 1)
 
     def continuation(taken: list[str]) -> Iterator[str]:
         for _, more in lines:

@@ -53,38 +53,33 @@ def find_columns(rows: list[Row], choices: Choices, *, images_only: bool) -> tup
         (i for i, row in enumerate(rows) if numbers[i] >= min(2, width) > 0 and filled(row.cells) == width), None
     )
     headers = {i: cells for i, row in enumerate(rows[:end]) if (cells := _as_header(row, choices, width))}
-    if headers:
-        # Titles may mention sizes too, so prefer the row with the most cells, and then one that data follows.
-        best = max(headers, key=lambda i: (not is_comment(rows[i]), filled(headers[i]), any(numbers[i + 1 : i + 2])))
-        try:
-            return best + 1, named_columns(headers[best], choices, images_only=images_only)
-        except ValueError as error:
-            raise ValueError(f"line {rows[best].line}: {error}") from None
-
     start = next((i for i, row in enumerate(rows) if numbers[i] or _is_bad_size(row)), 0)
     above = [row for row in rows[:start] if not is_comment(row) and filled(row.cells) >= min(2, width)]
     first, (line, cells, _) = rows[start].cells, above[-1] if above else rows[start]
-    if choices and all(map(str.isdecimal, choices.values())) and ("length" in choices or len(choices) == 2):
-        indices = tuple(int(choices[role]) - 1 for role in ROLES if role in choices)
-        if len({*indices} & {*range(len(first))}) == len(indices):
-            return start, Columns(indices, (), max(len(cells), len(first)))
-        problem = f"choose different columns from 1 to {len(first)}"
-    elif choices:
-        wanted = " or ".join(repr(name) for name in choices.values() if not name.isdecimal()) or "width or height"
-        problem = f"no column is named {wanted}; found {_listed(cells)}"
-    elif filled(first) == 1 and width and not images_only:
-        return start, Columns((0,), (cells[0].strip(),) if above else (), 1)
-    elif above or not width:
-        problem = f"no columns for width and height, or length, in {_listed(cells)}; {_ADVICE}"
-    elif filled(cells) > 2:
-        problem = f"more than two columns need a header; add one, or {_ADVICE}, by number"
-    elif len(rows) > start + 2 and any(
-        all(row.cells[0].strip() == str(i) for i, row in enumerate(rows[start:], base)) for base in (0, 1)
-    ):
-        problem = "the first column counts the rows; add a header, or pass --length-column 2"
-    else:
+    try:
+        if headers:
+            # Titles may mention sizes too, so prefer the row with the most cells, and then one that data follows.
+            best = max(
+                headers, key=lambda i: (not is_comment(rows[i]), filled(headers[i]), any(numbers[i + 1 : i + 2]))
+            )
+            line = rows[best].line
+            return best + 1, named_columns(headers[best], choices, images_only=images_only)
+        if wanted := " or ".join(repr(name) for name in choices.values() if not name.isdecimal()):
+            raise ValueError(f"no column is named {wanted}; found {_listed(cells)}")
+        if choices:
+            return start, named_columns(max(cells, first, key=len), choices, images_only=images_only)._replace(names=())
+        if filled(first) == 1 and width and not images_only:
+            return start, Columns((0,), (cells[0].strip(),) if above else (), 1)
+        if above or not width:
+            raise ValueError(f"no columns for width and height, or length, in {_listed(cells)}; {_ADVICE}")
+        if filled(cells) > 2:
+            raise ValueError(f"more than two columns need a header; add one, or {_ADVICE}, by number")
+        firsts = [row.cells[0].strip() for row in rows[start:]]
+        if len(firsts) > 2 and firsts in ([str(base + i) for i in range(len(firsts))] for base in (0, 1)):
+            raise ValueError("the first column counts the rows; add a header, or pass --length-column 2")
         return start, Columns((0, 1), (), 2)
-    raise ValueError(f"line {line}: {problem}")
+    except ValueError as error:
+        raise ValueError(f"line {line}: {error}") from None
 
 
 def named_columns(header: list[str], choices: Choices, *, images_only: bool) -> Columns:
