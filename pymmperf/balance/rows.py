@@ -9,7 +9,16 @@ import torch
 from torch import Tensor
 
 from pymmperf.distributed.tensor_meta import TensorMeta
-from pymmperf.ops.checks import IntArray, as_int, as_int_array, check_real, check_tensor, checked_total, wrap_dim
+from pymmperf.ops.checks import (
+    IntArray,
+    as_int,
+    as_int_array,
+    check_item_count,
+    check_real,
+    check_tensor,
+    checked_total,
+    wrap_dim,
+)
 from pymmperf.ops.segments import as_fill
 
 
@@ -54,7 +63,8 @@ class Rows:
     def unit_sizes(self, name: str, rows: int) -> IntArray:
         """The sizes of items that are all alike, and have `rows` rows together."""
         one = np.ones(1, dtype=np.int64)
-        return one.repeat(rows // max(1, self.counts(name, one)[0]))
+        check_item_count(name, items := range(rows // max(1, self.counts(name, one)[0])))
+        return one.repeat(len(items))
 
     def dims(self, ndim: int) -> tuple[int, int | None]:
         """`dim` and `pad_dim`, not negative."""
@@ -82,8 +92,9 @@ def lengths_of(sizes: IntArray) -> IntArray:
     return sizes if sizes.ndim == 1 else sizes.prod(axis=1)
 
 
-def without_listed_tensors(values: Any) -> Any:
+def without_listed_tensors(values: Any, name: str = "sizes") -> Any:
     """NumPy cannot read a list of tensors that lie on an accelerator, even for its shape."""
+    check_item_count(name, values)
     if not isinstance(values, (list, tuple)):
         return values
     return [value.tolist() if isinstance(value, Tensor) else value for value in values]
@@ -91,7 +102,7 @@ def without_listed_tensors(values: Any) -> Any:
 
 def read_sizes(name: str, given: Any) -> IntArray:
     """[items] or [items, k], checked. None and anything empty stand for no items."""
-    given = without_listed_tensors(given)
+    given = without_listed_tensors(given, name)
     if given is None or (given.numel() == 0 if isinstance(given, Tensor) else np.size(given) == 0):
         return np.zeros(0, dtype=np.int64)
     sizes = as_int_array(name, given, dims=2 if np.ndim(given) > 1 else 1)

@@ -8,7 +8,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from pymmperf.ops.checks import IntArray, Integers, as_int_array, check_choice, first_true
+from pymmperf.ops.checks import IntArray, Integers, as_int_array, check_choice, check_token_count, first_true
 
 BoolArray = npt.NDArray[np.bool_]
 
@@ -78,6 +78,7 @@ def find_documents(
     if attention is not None:
         check_choice("attention", attention, ("sdpa", "flash"))
     rows, tokens = shape = _token_shape(batch)
+    check_token_count("the batch", rows, tokens)
     mask, cu_seqlens = batch.get("attention_mask"), batch.get("cu_seq_lens_q")
     positions = _text_positions(batch.get("position_ids"), shape)
     numbers = _mask_numbers(mask, shape)
@@ -157,6 +158,7 @@ def document_bounds(cu_seqlens: Integers | None, length: int, rows: int = 1) -> 
 
     `cu_seqlens` runs either over one sequence, and holds for each, or over all of them.
     """
+    check_token_count("the batch", rows, length)
     row_bounds = np.arange(rows + 1) * length
     if cu_seqlens is None:
         return row_bounds

@@ -23,6 +23,7 @@ from pymmperf.ops.checks import (
     as_int_array,
     check_choice,
     check_tensor,
+    check_token_count,
     checked_total,
     wrap_dim,
 )
@@ -98,6 +99,8 @@ class SequenceSharding:
     @property
     def padded_cu_seqlens(self) -> Tensor:
         """The documents' bounds after padding, in int32 on the CPU, as ring attention kernels take them."""
+        if self._padded_bounds[-1] >= 2**31:
+            raise ValueError(f"the padded sequence has {self._padded_bounds[-1]} tokens, more than int32 holds")
         return torch.tensor(self._padded_bounds, dtype=torch.int32, device="cpu")
 
     @run_eagerly
@@ -209,8 +212,10 @@ def _plan(
 ) -> tuple[Division, IntArray]:
     """Return the division and the padded bounds. Shardings of one shape share them, and so their tables."""
     multiple = math.lcm(pad_multiple, 2 * rings if rings > 1 else 1)
+    check_token_count("the sequence", bounds[-1])
+    check_token_count("pad_multiple", pad_multiple)  # These two keep the sums below within int64.
     padded_bounds = np.append(0, np.cumsum(-(-np.diff(bounds) // multiple) * multiple))
-    padded_length = int(padded_bounds[-1])
+    check_token_count("the padded sequence", padded_length := int(padded_bounds[-1]))
     if sizes is None:
         shard_sizes = np.tile(near_equal_sizes(padded_length // rings, ranks // rings), rings)
     elif len(shard_sizes := np.array(sizes, dtype=np.int64)) != ranks:

@@ -8,7 +8,7 @@ from pymmperf._utils.eager import run_eagerly
 from pymmperf.context_parallel.orders import divide_heads
 from pymmperf.context_parallel.sharding import SequenceSharding, check_sharding
 from pymmperf.distributed.scatter_gather import Axis, all_to_all
-from pymmperf.ops.checks import check_tensor, wrap_dim
+from pymmperf.ops.checks import check_element_count, check_tensor, wrap_dim
 
 
 def ulysses_attention(
@@ -66,6 +66,7 @@ def _to_heads(
     check_sharding(sharding)
     for name, x in (("query", query), ("key", key), ("value", value)):
         dim = sharding.check_shard(name, x, sequence_dim)
+        check_element_count(x.numel())
         if x.dim() != query.dim():
             raise ValueError(f"{name} has shape {list(x.shape)}, but query has shape {list(query.shape)}")
     if (head_dim := wrap_dim(head_dim, query.dim())) == dim:

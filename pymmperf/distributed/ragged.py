@@ -13,7 +13,15 @@ from pymmperf.distributed.groups import GroupLike, apart_from_ddp, resolve_group
 from pymmperf.distributed.metadata import all_gather_metadata
 from pymmperf.distributed.scatter_gather import Axis, gather, scatter
 from pymmperf.distributed.tensor_meta import TensorMeta, needing_gradient, resized, without_rows
-from pymmperf.ops.checks import Integers, as_int_array, check_choice, check_tensor, checked_total, wrap_dim
+from pymmperf.ops.checks import (
+    Integers,
+    as_int_array,
+    check_choice,
+    check_element_count,
+    check_tensor,
+    checked_total,
+    wrap_dim,
+)
 from pymmperf.ops.lengths import near_equal_sizes
 from pymmperf.ops.segments import as_fill, take_segments
 
@@ -80,6 +88,7 @@ def join_ragged(
         # torch.tensor([]) may lack the dims, and then means the same as None.
         if x is not None and (getattr(x, "shape", None) != (0,) or {dim, pad_dim} <= {0, -1, None}):
             check_tensor("x", x)
+            check_element_count(x.numel())
             as_fill(fill, x.dtype)
             dim, pad_dim = wrap_dim(dim, x.dim()), None if pad_dim is None else wrap_dim(pad_dim, x.dim())
             metadata.info |= {"x": TensorMeta.of(x, dim, pad_dim), "(dim, pad_dim)": (dim, pad_dim)}

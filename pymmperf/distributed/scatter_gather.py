@@ -1,5 +1,6 @@
 """The differentiable collectives on a `Division`: scatter, gather and all-to-all. None of them exchanges sizes."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from pymmperf.backend.flag import requested_backend
 from pymmperf.distributed.collectives import all_gather_equal, all_to_all_flat
 from pymmperf.distributed.division import Division, with_rows
 from pymmperf.distributed.tensor_meta import resized
+from pymmperf.ops.checks import check_element_count
 
 _Move = Callable[[Tensor], Tensor]
 
@@ -39,6 +41,7 @@ def gather(x: Tensor, axis: Axis, *, sum_gradient: bool, gradient_scale: float =
     Args:
         recompute: make activation checkpointing repeat the all-gather, even if nothing after it needs that.
     """
+    check_element_count(math.prod(with_rows(x.shape, axis.dim, axis.division.length)))
     options = axis, requested_backend()
     backward = partial(_reduce_scatter if sum_gradient else _shard, *options, gradient_scale)
     forward, second = partial(_all_gather, *options, 1.0), partial(_all_gather, *options, gradient_scale)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pymmperf.context_parallel.documents import DUMMY_MARK, document_bounds, shift_labels
-from pymmperf.ops.checks import IntArray, Integers, as_int, check_choice, check_tensor
+from pymmperf.ops.checks import IntArray, Integers, as_int, check_choice, check_tensor, check_token_count
 from pymmperf.ops.cross_entropy.arguments import check_label_dtype, is_dtensor
 
 LossMode = Literal["micro_batch_mean", "sample_mean", "token_sum", "token_mean", "sqrt_weighted"]
@@ -40,6 +40,7 @@ def make_targets(labels: Tensor, mode: str, cu_seqlens: Integers | None, ignore_
     check_label_dtype(labels)
     if is_dtensor(labels) or labels.dim() == 0:
         raise ValueError(f"labels must be a plain tensor of shape [..., tokens], got {labels!r}")
+    check_token_count("labels", *labels.shape)
     is_dummy = getattr(labels, DUMMY_MARK, False)
     ignore_index, given = as_int("ignore_index", ignore_index), labels.cpu().long()
     # Empty documents, which pad cu_seqlens to a fixed size, are not samples.

@@ -3,7 +3,8 @@
 import math
 import numbers
 import operator
-from collections.abc import Sequence
+import sys
+from collections.abc import Sequence, Sized
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -75,7 +76,7 @@ def check_real(name: str, value: object) -> None:
 
 def as_float(name: str, value: Any) -> float:
     check_real(name, value)
-    if not -math.inf < value < math.inf:
+    if not -math.inf < value < math.inf or (type(value) is int and abs(value) > sys.float_info.max):
         raise ValueError(f"{name} must be finite, got {value}")
     return float(value)
 
@@ -96,16 +97,35 @@ def wrap_dim(dim: Any, dims: int) -> int:
 def _length(values: Any) -> int:
     if isinstance(values, range):  # Its len() can overflow.
         return max(0, -((values.start - values.stop) // values.step))
-    try:
-        return len(values)
-    except TypeError:
-        return 0
+    return math.prod(values.shape) if hasattr(values, "shape") else len(values) if isinstance(values, Sized) else 1
+
+
+def check_item_count(name: str, values: Any) -> None:
+    """Refuse too many items, or too wide a table, before a range or an expanded tensor is written out."""
+    count = entries = _length(values)
+    if isinstance(values, (list, tuple)) and values:
+        entries *= _length(values[0])
+    elif count > MAX_ITEMS and hasattr(values, "shape"):
+        count = values.shape[0]
+    for found, limit in ((count, MAX_ITEMS), (entries, 8 * MAX_ITEMS)):
+        if found > limit:
+            raise ValueError(f"{name} has {found} entries, more than the limit of {limit}")
+
+
+def check_token_count(name: str, *shape: int) -> None:
+    """An empty row counts as one token, since it still has an entry in the tables of documents."""
+    if (tokens := math.prod(shape[:-1]) * max(shape[-1], 1)) > MAX_TOKENS:
+        raise ValueError(f"{name} has {tokens} tokens, more than the limit of {MAX_TOKENS}")
+
+
+def check_element_count(elements: int) -> None:
+    if elements > MAX_ELEMENTS:
+        raise ValueError(f"the result would have {elements} elements, more than the limit of {MAX_ELEMENTS}")
 
 
 def as_int_array(name: str, values: Any, dims: int = 1) -> IntArray:
     """`values` as a contiguous int64 array on the host. It may share their memory: do not write to it."""
-    if (count := _length(values)) > MAX_ITEMS:  # Before a range or an expanded tensor is written out.
-        raise ValueError(f"{name} has {count} entries, more than the limit of {MAX_ITEMS}")
+    check_item_count(name, values)
     if isinstance(values, Tensor):
         if values.is_floating_point() and values.numel() > 0:
             raise TypeError(f"{name} must hold integers, got {values.dtype}")

@@ -4,8 +4,19 @@ import numpy as np
 import pytest
 import torch
 
-from pymmperf import linear_cross_entropy, pad_segments, plan_balance, take_segments, unpad_segments, zigzag_restore
+import pymmperf
+from pymmperf import (
+    SequenceSharding,
+    linear_cross_entropy,
+    pad_segments,
+    plan_balance,
+    take_segments,
+    unpad_segments,
+    zigzag_restore,
+)
 from pymmperf.backend import loader
+from pymmperf.compat.mindspeed import _packed, chunkloss, communications
+from pymmperf.compat.mindspeed.data_balance import post_mbs_balancing_greedy_without_pad
 from pymmperf.ops.checks import MAX_ITEMS, MAX_RANKS
 from pymmperf.ops.cross_entropy import arguments, small
 from tests.support.helpers import assert_same_error
@@ -62,3 +73,73 @@ def test_both_ways_to_the_small_loss_end_at_the_same_size(monkeypatch, spare):
 
 def test_at_the_limit_of_ranks(backend):
     assert plan_balance([2, 1], [0, 0], 2**20).loads_after.max() == 2
+
+
+def floats(*shape):
+    return repeated(*shape, dtype=torch.float32)
+
+
+def first_batch(pad_to_multiple=1, **fields):
+    batches = [{"input_ids": torch.ones(2, 3, dtype=torch.int64), **fields}]
+    return next(iter(pymmperf.balance_samples(batches, pad_to_multiple=pad_to_multiple)))
+
+
+def encode(x):
+    pymmperf.balance_encoder(encoder := torch.nn.Identity(), pymmperf.EncoderSpec(inputs={"input": pymmperf.Rows()}))
+    return encoder(x)
+
+
+HUGE, HEAD = 10**14, torch.ones(3, 4)
+OTHER_CALLS = {
+    "a nested range": lambda: plan_balance([range(HUGE)], [0], 2),
+    "a wide table": lambda: post_mbs_balancing_greedy_without_pad(repeated(1, HUGE), 2),
+    "unpad_segments": lambda: unpad_segments(floats(1, HUGE), [HUGE]),
+    "zigzag_shard": lambda: pymmperf.zigzag_shard(floats(HUGE), rank=0, world_size=1),
+    "zigzag_restore": lambda: zigzag_restore(floats(HUGE), world_size=1),
+    "ragged_all_gather": lambda: pymmperf.ragged_all_gather(floats(HUGE)),
+    "ragged_split": lambda: pymmperf.ragged_split(floats(HUGE), gradient="gather"),
+    "causal_lm_loss": lambda: pymmperf.causal_lm_loss(floats(1, HUGE, 4), HEAD, repeated(1, HUGE)),
+    "causal_lm_loss, empty rows": lambda: pymmperf.causal_lm_loss(floats(HUGE, 0, 4), HEAD, repeated(HUGE, 0)),
+    "loss_denominator": lambda: pymmperf.loss_denominator([repeated(1, HUGE)], mode="token_mean"),
+    "a sharding's length": lambda: SequenceSharding(2**63 - 1, None, pad_multiple=2),
+    "a sharding's padding": lambda: SequenceSharding(2, None, cu_seqlens=[0, 1, 2], pad_multiple=2**32),
+    "split": lambda: SequenceSharding(2**20, None).split(floats(2**30, 2**20)),
+    "gather": lambda: SequenceSharding(2**20, None).gather(floats(2**30, 2**20)),
+    "ulysses": lambda: pymmperf.ulysses_attention(max, *[floats(HUGE, 2, 4, 2)] * 3, SequenceSharding(4, None)),
+    "shard_batch": lambda: pymmperf.shard_batch({"labels": repeated(HUGE, 4)}, SequenceSharding(4, None)),
+    "samples": lambda: first_batch(input_ids=repeated(HUGE, 2)),
+    "a sample's tokens": lambda: first_batch(input_ids=repeated(1, HUGE)),
+    "a sample's images": lambda: first_batch(pixel_values=floats(HUGE, 3, 2, 2)),
+    "pad_to_multiple": lambda: first_batch(pad_to_multiple=2**33),
+    "balance_encoder": lambda: encode(floats(HUGE, 2)),
+    "CostModel": lambda: pymmperf.CostModel()(range(HUGE)),
+    "cal_split_sizes": lambda: communications.cal_split_sizes(4, HUGE),
+    "get_packed_seq_params": lambda: _packed.get_packed_seq_params(torch.tensor([8]), HUGE),
+    "get_index": lambda: _packed.get_index([HUGE], 0, 2),
+    "pad_input": lambda: _packed.pad_input(torch.ones(2), [2], [HUGE]),
+    "chunk_loss": lambda: chunkloss.chunk_loss(floats(1, HUGE, 4), HEAD, None, chunkloss.calculate_lm_loss, [{}], 1),
+    "calculate_lm_loss": lambda: chunkloss.calculate_lm_loss(floats(1, HUGE, 4), HEAD, shift_labels=repeated(1, HUGE)),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_CALLS)
+def test_the_limits_hold_wherever_a_size_comes_in(name):
+    with pytest.raises(ValueError, match=r"more than the limit|must be at most"):
+        OTHER_CALLS[name]()
+
+
+def test_a_patched_model_has_the_limit_on_tokens():
+    pytest.importorskip("transformers")
+    from tests.support.tiny_qwen import tiny_model
+
+    pymmperf.patch_model(model := tiny_model().train())
+    with pytest.raises(ValueError, match=f"has {HUGE} tokens"):
+        model(input_ids=repeated(1, HUGE), labels=repeated(1, HUGE))
+
+
+def test_numbers_that_their_type_cannot_hold():
+    with pytest.raises(ValueError, match="tolerance must be finite"):
+        plan_balance([1], [0], 2, tolerance=10**400)
+    assert SequenceSharding(2**31 - 1, None).padded_cu_seqlens.tolist() == [0, 2**31 - 1]
+    with pytest.raises(ValueError, match="more than int32 holds"):
+        _ = SequenceSharding(2**31, None).padded_cu_seqlens

@@ -28,7 +28,7 @@ from pymmperf.balance.samples.options import (
 from pymmperf.balance.samples.padding import find_padding
 from pymmperf.context_parallel.documents import BoolArray, find_documents
 from pymmperf.distributed.tensor_meta import TensorMeta, row_bytes
-from pymmperf.ops.checks import IntArray, check_tensor
+from pymmperf.ops.checks import IntArray, check_item_count, check_tensor, check_token_count
 
 _BYTES_PER_TOKEN = 24  # An id, a mask and a label in int64.
 
@@ -117,6 +117,8 @@ class Batch:
         if not isinstance(ids, Tensor) or ids.dim() < 2:
             found = list(ids.shape) if isinstance(ids, Tensor) else type(given.get(IDS)).__name__
             raise ValueError(f"a batch needs {IDS}, a tensor [samples, tokens], got {found}; it has {list(given)}")
+        check_item_count(IDS, range(len(ids)))
+        check_token_count(IDS, *ids.shape[:2])
         placeholders = {
             name: find_placeholders(media, options.token_ids.get(name), named, ids)
             for name, media in options.media.items()

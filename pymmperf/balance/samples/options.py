@@ -9,7 +9,7 @@ from pymmperf.balance.costs import Cost, CostModel
 from pymmperf.balance.rows import Rows
 from pymmperf.balance.samples.media import Media
 from pymmperf.distributed.metadata import Metadata
-from pymmperf.ops.checks import as_int, check_choice
+from pymmperf.ops.checks import as_int, check_choice, check_token_count
 
 IDS, MASK, LABELS = "input_ids", "attention_mask", "labels"
 TEXT = "text"
@@ -42,7 +42,7 @@ class Options:
         if self.micro_batch_size is not None:
             as_int("micro_batch_size", self.micro_batch_size, minimum=1)
         as_int("batches_per_step", self.batches_per_step, minimum=1)
-        as_int("pad_to_multiple", self.pad_to_multiple, minimum=1)
+        check_token_count("pad_to_multiple", as_int("pad_to_multiple", self.pad_to_multiple, minimum=1))
         if self.side is not None:
             check_choice("side", self.side, ("left", "right"))
         for name, media in self.media.items():

@@ -12,7 +12,17 @@ from pymmperf.backend.flag import requested_backend
 from pymmperf.context_parallel.orders import divide_sequence
 from pymmperf.context_parallel.sharding import SequenceSharding
 from pymmperf.distributed.groups import resolve_group
-from pymmperf.ops.checks import IntArray, Integers, as_int, as_int_array, check_tensor, checked_total, wrap_dim
+from pymmperf.ops.checks import (
+    IntArray,
+    Integers,
+    as_int,
+    as_int_array,
+    as_world_size,
+    check_tensor,
+    check_token_count,
+    checked_total,
+    wrap_dim,
+)
 from pymmperf.ops.lengths import starts_of
 from pymmperf.ops.segments import as_fill, take_segments
 
@@ -60,6 +70,7 @@ def build_padded_lens_from_cu_seqlens(
     actual_seq_len: Tensor, cp_size: int, pad_multiple: int | None = None
 ) -> tuple[Tensor, Tensor]:
     """The documents' lengths, and those rounded up to `pad_multiple` (default: 2·cp_size)."""
+    cp_size = as_world_size("cp_size", cp_size)
     multiple = as_int("pad_multiple", pad_multiple or 2 * cp_size, minimum=1)
     lengths = torch.as_tensor(actual_seq_len).long()
     lengths = lengths.diff(prepend=lengths.new_zeros(1))
@@ -88,7 +99,8 @@ def get_packed_seq_params(
 def get_index(actual_seq_len_cpu: Integers, cp_rank: int, cp_size: int) -> Tensor:
     """On the CPU: the positions of a rank's shard, in documents that are padded already."""
     bounds = np.append(0, as_int_array("actual_seq_len_cpu", actual_seq_len_cpu))
-    if (np.diff(bounds) % (2 * cp_size)).any():
+    check_token_count("actual_seq_len_cpu", int(bounds.max()))
+    if (np.diff(bounds) % (2 * as_world_size("cp_size", cp_size))).any():
         raise ValueError(f"the documents' lengths {np.diff(bounds).tolist()} must be multiples of {2 * cp_size}")
     runs = divide_sequence(bounds, bounds, cp_size, np.full(cp_size, bounds[-1] // cp_size)).runs
     return take_segments(torch.arange(bounds[-1], device="cpu"), *runs[runs[:, 0] == cp_rank, 2:].T)

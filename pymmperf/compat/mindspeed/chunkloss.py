@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from pymmperf.backend.kernels import accumulation_dtype
 from pymmperf.loss.linear import linear_cross_entropy, logits_cross_entropy
-from pymmperf.ops.checks import as_int, check_choice, check_tensor
+from pymmperf.ops.checks import as_int, check_choice, check_tensor, check_token_count
 
 _MIN_WORKSPACE_BYTES = 64 << 20
 LossForward = Callable[..., Any]
@@ -27,6 +27,7 @@ def workspace_for(hidden_states: Tensor, head_weight: Tensor, chunk_size: int) -
 
 def _token_weights(labels: Tensor, alpha: Any, reduction: str | None, dtype: torch.dtype) -> Tensor:
     """Shaped like `labels`: one over the alpha of each token's run, or 0 where that is 0."""
+    check_token_count("the labels", labels.numel())
     check_choice("reduction", reduction or "sum", ("sum", "none"))
     alpha = torch.as_tensor(1 if alpha is None else alpha, device=labels.device).detach().to(dtype).reshape(-1, 1)
     if (len(alpha) > 1 and reduction == "sum") or len(alpha) == 0 or labels.numel() % len(alpha):
@@ -63,6 +64,7 @@ def calculate_lm_loss(
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor]:
     """(loss, logits [B·S, V] in fp32). Given to `chunk_loss`, it selects the fused kernel, which makes no logits."""
+    check_token_count("hidden_states", hidden_states.shape[:-1].numel())
     logits = torch.nn.functional.linear(hidden_states.flatten(0, -2), head_weight, head_bias)
     logits = logits.to(accumulation_dtype(logits.dtype))
     return fixed_cross_entropy(logits, shift_labels.reshape(-1), alpha, ignore_index, reduction), logits
@@ -78,6 +80,7 @@ def chunk_loss(
 ) -> Tensor:
     """The sum over chunks of dim 1 of `loss_forward(chunk, head_weight, head_bias, **that chunk's keywords)[0]`."""
     check_tensor("hidden_states", hidden_states)
+    check_token_count("hidden_states", hidden_states.shape[:-1].numel())
     chunks = hidden_states.split(as_int("chunk_size", chunk_size, minimum=1), dim=1)
     if len(chunks) != len(loss_kwargs_chunks):
         raise ValueError(

@@ -21,6 +21,7 @@ from pymmperf.ops.checks import (
     Integers,
     as_int,
     as_int_array,
+    as_world_size,
     check_choice,
     check_tensor,
     checked_total,
@@ -33,7 +34,7 @@ _ORDERS: dict[str, Order] = {"ulysses_cp_algo": "contiguous", "megatron_cp_algo"
 
 def cal_split_sizes(dim_size: int, world_size: int) -> list[int]:
     """Near-equal, with the longer ones first."""
-    return near_equal_sizes(as_int("dim_size", dim_size, 0), as_int("world_size", world_size, 1)).tolist()
+    return near_equal_sizes(as_int("dim_size", dim_size, 0), as_world_size("world_size", world_size)).tolist()
 
 
 def _scale(grad_scale: str | None, ranks: int) -> float:

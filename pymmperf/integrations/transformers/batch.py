@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pymmperf._utils import versions
 from pymmperf.integrations.transformers.family import Modality, Tower
-from pymmperf.ops.checks import check_tensor
+from pymmperf.ops.checks import check_tensor, check_token_count
 from pymmperf.ops.cross_entropy.arguments import check_label_dtype
 
 CACHES = ("cache", "past_key_values")
@@ -33,6 +33,7 @@ def on_host(inputs: Mapping[str, Any], towers: Sequence[Tower], more: Sequence[s
     }
     for name, value in fields.items():
         check_tensor(name, value)
+        check_token_count(name, value.numel())
     fields |= {name: x for name in more if isinstance(x := inputs.get(name), Tensor) and x.dim() < 4}
     if away := {name: value for name, value in fields.items() if value.device.type != "cpu"}:
         device = next(iter(away.values())).device

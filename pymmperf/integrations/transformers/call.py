@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from pymmperf._utils.eager import is_recomputing, profiled, run_eagerly
 from pymmperf.balance.encoder.fsdp import has_own_collectives
@@ -21,7 +21,7 @@ from pymmperf.integrations.transformers.family import ModelFamily, resolve
 from pymmperf.integrations.transformers.loss import CallLoss, LossOptions
 from pymmperf.integrations.transformers.ranks import Ranks
 from pymmperf.integrations.transformers.tokens import TokenBalancer
-from pymmperf.ops.checks import IntArray
+from pymmperf.ops.checks import IntArray, check_token_count
 
 KEYWORD = "pymmperf_call"
 """Carries a call to the base model and the decoder, so that checkpointing hands it to them again in backward."""
@@ -71,6 +71,8 @@ class ModelCall:
             self.communicates = True
             self._plan_together(ranks, loss)
         else:
+            if isinstance(labels := self.inputs.get("labels"), Tensor):
+                check_token_count("labels", labels.numel())
             loss.check()
             self.communicates = ranks is not None and loss.needs_all_ranks
 

@@ -1,5 +1,6 @@
 """The differentiable segment copy, which every op that moves rows ends in."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pymmperf.backend.flag import device_kernels, native_module
-from pymmperf.ops.checks import HOST_WORK_TAGS, has_tangent, is_traced
+from pymmperf.ops.checks import HOST_WORK_TAGS, MAX_ELEMENTS, check_element_count, has_tangent, is_traced
 from pymmperf.ops.segments import fallback
 
 _DOUBLES = (torch.float64, torch.complex128)
@@ -80,6 +81,9 @@ def copy_segments(x: Tensor, *arguments: Any) -> Tensor:
     """`_copy` with autograd, by the cheapest way that suits `x`."""
     if is_traced(x):
         return _operator(x, *arguments)
+    _, dim, span, row_shape = arguments[:4]
+    if not 0 < x.numel() * math.prod(row_shape) <= MAX_ELEMENTS:  # A quick bound first, since most copies are small.
+        check_element_count(math.prod([*x.shape[:dim], *row_shape, *x.shape[dim + span :]]))
     if x.requires_grad or has_tangent(x):  # The Function has no jvp, so torch refuses a tangent.
         return _EagerCopy.apply(x, arguments)
     return _copy(x, *arguments)
