@@ -143,4 +143,8 @@ class EncoderBalancer:
         if self._pauses.count:
             with nullcontext() if self._runner.context is None else self._runner.context():
                 return self._stock_forward(*args, **kwargs)
-        return self._runner.run(self._encoder, self._stock_forward, Arguments(self._parameters, args, kwargs))
+        try:
+            return self._runner.run(self._encoder, self._stock_forward, Arguments(self._parameters, args, kwargs))
+        except Exception as error:
+            self._runner.stop_next_encoder(error)
+            raise

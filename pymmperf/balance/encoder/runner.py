@@ -2,7 +2,7 @@
 
 import itertools
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -29,7 +29,27 @@ from pymmperf.distributed.tensor_meta import TensorMeta, main_device, needing_gr
 from pymmperf.ops.checks import IntArray
 
 _MAX_REMEMBERED = 1024
-_counters: WeakKeyDictionary[Any, Iterator[int]] = WeakKeyDictionary()
+
+
+class _CallOrder:
+    """The balancers of one group by number, and the order in which they have been called."""
+
+    def __init__(self) -> None:
+        self.numbers, self.latest = itertools.count(1), 0
+        self._successors: dict[int, set[int]] = {0: set()}
+
+    def record(self, number: int) -> None:
+        self._successors[self.latest].add(number)
+        self._successors.setdefault(number, set())
+        self.latest = number
+
+    def is_always_followed(self, number: int) -> bool:
+        """A balancer that was first called before this one begins the next forward pass, so it does not count."""
+        order, successors = list(self._successors), self._successors[number]
+        return len(successors) == 1 and order.index(*successors) > order.index(number)
+
+
+_orders: WeakKeyDictionary[Any, _CallOrder] = WeakKeyDictionary()
 
 
 class Announcement(NamedTuple):
@@ -73,13 +93,14 @@ class EncoderRunner(Reporting):
         self.spec, self.placement, self.planner, self.context = spec, placement, planner, context
         self._ranks = SharedGroup(group)
         # The number tells two encoders of one class apart.
-        self._name = f"{name} (balancer {next(_counters.setdefault(group, itertools.count(1)))})"
+        self._number = next(_orders.setdefault(group, _CallOrder()).numbers)
+        self._name = f"{name} (balancer {self._number})"
         self._devices = sorted(filter(torch.amp.is_autocast_available, {"cpu", *device_types(group)}))
         self._earlier_metas: InputMetas | None = None
         self._announced: dict[Hashable, CallInfo] = {}
         self._outputs: dict[Hashable, _OutputInfo] = {}
-        self.peers_raise = False
-        """After an exception: whether the other ranks have learnt of it, and so make no further exchange."""
+        self.peers_continue = True
+        """After an exception: whether the other ranks have finished the call, and go on to their next one."""
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -112,7 +133,9 @@ class EncoderRunner(Reporting):
     def plan(self, encoder: nn.Module, arguments: Arguments, announcement: Announcement | None = None) -> EncoderCall:
         """Learn every rank's items, and assign them. Whatever this raises, it raises on all ranks."""
         with profiled("encoder.plan"):
-            self.peers_raise = True
+            self.peers_continue = False
+            if not is_recomputing():
+                _orders.setdefault(self.group, _CallOrder()).record(self._number)
             if announcement is not None and announcement.key in self._announced:
                 info, sizes = self._announced[announcement.key], announcement.sizes
             else:
@@ -120,7 +143,7 @@ class EncoderRunner(Reporting):
                 if announcement is not None and all(map(np.array_equal, sizes, announcement.sizes)):
                     _remember(self._announced, announcement.key, info)
             call = self._make_call(info, sizes)
-            self.peers_raise = False
+            self.peers_continue = True
             return call
 
     def _gather(self, encoder: nn.Module, arguments: Arguments) -> tuple[CallInfo, list[IntArray]]:
@@ -210,7 +233,7 @@ class EncoderRunner(Reporting):
             # A stage may use neither its inputs nor its output here, yet both have a part in the backward pass.
             call.anchors = [x for _, x in tensors_in([call.received, output]) if x.requires_grad]
         warn_if_output_is_hidden(encoder, output)
-        self.peers_raise, is_last_stage = True, placement.is_last_stage[self.group.rank()]
+        self.peers_continue, is_last_stage = False, placement.is_last_stage[self.group.rank()]
         with all_gather_metadata(self.group) as metadata:
             if is_last_stage:
                 leaves, metas = call.check_output(output)
@@ -224,7 +247,7 @@ class EncoderRunner(Reporting):
         for path in metadata.assert_same("the list of tensors in the output", lambda info: list(info.leaves), among):
             for part, name in (("tensor", label_of(path)), ("requires_grad", f"requires_grad of {label_of(path)}")):
                 metadata.assert_same(name, lambda info: getattr(info.leaves[path], part), among)  # noqa: B023
-        self.peers_raise, agreed = False, metadata.info_of(among.argmax())
+        self.peers_continue, agreed = True, metadata.info_of(among.argmax())
         if not placement.is_pipelined:
             _remember(self._outputs, kind, agreed._replace(containers=containers))
         return (output, leaves) if is_last_stage else (agreed.containers, agreed.empty_leaves())
@@ -246,7 +269,8 @@ class EncoderRunner(Reporting):
         or a time-out frees them. Waiting for them here would delay that.
         """
         is_replicated = self.placement.encoder_count < self.group.size()
-        if self.peers_raise or is_recomputing() or is_replicated or has_own_collectives(encoder):
+        if not self.peers_continue or is_recomputing() or is_replicated or has_own_collectives(encoder):
+            self.peers_continue = False
             return
         traceback.clear_frames(error.__traceback__)  # After running out of memory, this frees the activations.
         if call.received is None:
@@ -257,9 +281,17 @@ class EncoderRunner(Reporting):
             leaves = known.leaves.items()
             call.combine([Leaf(path, x.field, call.invalid_output(x.field, x.tensor)) for path, x in leaves], [])
 
+    @run_eagerly
+    def stop_next_encoder(self, error: Exception) -> None:
+        """If another balanced encoder has always come next, the other ranks will wait there. Make them raise."""
+        order = _orders[self.group]
+        order.latest = 0  # The call that comes after an error says nothing about the usual order.
+        if self.peers_continue and order.is_always_followed(self._number):
+            self._raise_on_all(error)
+
     def _raise_on_all(self, error: Exception) -> None:
         """Join the all-gather in which the other ranks are waiting, which tells them of the error."""
-        self.peers_raise = True
+        self.peers_continue = False
         with all_gather_metadata(self.group):
             raise error
 

@@ -117,7 +117,7 @@ class EncoderPass:
         self._is_dummy = False
         self._anchors: list[Tensor] = []
         for runner in sync.runners:
-            runner.peers_raise = False
+            runner.peers_continue = True
 
     @run_eagerly
     def enter(self, stack: ExitStack) -> None:
@@ -139,7 +139,7 @@ class EncoderPass:
 
     def join_after_error(self, error: Exception) -> bool:
         """Take part in the calls that are left. Return whether the other ranks carry on after them."""
-        if any(runner.peers_raise for runner in self._sync.runners):
+        if not all(runner.peers_continue for runner in self._sync.runners):
             return False
         for tower, runner, plan, pending in zip(
             self._towers, self._sync.runners, self._plans, self._pending, strict=True

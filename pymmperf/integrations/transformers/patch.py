@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from pymmperf.distributed.groups import SOLO, GroupLike, resolve_group, warn_if_too_early
 from pymmperf.distributed.metadata import all_gather_metadata
@@ -94,7 +95,7 @@ def patch_model(
     target, stock_class, described = find_model(model)
     family, name = described or ModelFamily(), type(target).__name__
     balances = bool(balance_encoder and family.towers)
-    if cp_group is not None and resolve_group(cp_group, "cp_group").size() == 1:
+    if isinstance(cp_group, (dist.ProcessGroup, DeviceMesh)) and cp_group.size() == 1:
         cp_group = None
     if balances or balance_tokens or loss_mode is not None:
         warn_if_too_early("patch_model", dp_group)
@@ -111,6 +112,8 @@ def patch_model(
                 raise ValueError(f"loss_mode needs transformers' next-token loss, but {name} has another loss_function")
         if trainer is not None:
             check_trainer(trainer, target, loss_mode)
+        if cp_group is not None:
+            resolve_group(cp_group, "cp_group")
         if cp_group is not None and not family.context_parallel:
             raise NotImplementedError(
                 f"{name} is not known to mix tokens in attention alone, which context parallelism needs; "

@@ -8,7 +8,8 @@ import torch.distributed as dist
 from pymmperf._utils.versions import has_tensor_parallel_mark
 from pymmperf.balance.encoder.fsdp import is_fully_sharded
 from pymmperf.balance.plans import Placement
-from pymmperf.distributed.groups import SOLO, GroupLike, SharedGroup, joint_group, separate_group
+from pymmperf.distributed.groups import SOLO, GroupLike, SharedGroup, joint_group, resolve_group, separate_group
+from pymmperf.distributed.metadata import all_gather_metadata
 from pymmperf.ops.checks import IntArray
 from pymmperf.ops.cross_entropy.arguments import is_dtensor
 
@@ -17,6 +18,11 @@ class Ranks:
     """Every rank of the job makes one."""
 
     def __init__(self, dp_group: GroupLike, cp_group: GroupLike) -> None:
+        with all_gather_metadata(resolve_group(None), "patch_model") as metadata:  # These decide which groups are made.
+            if cp_group is not None:
+                resolve_group(cp_group, "cp_group")
+            metadata.same["giving a cp_group of several ranks"] = cp_group is not None
+            metadata.same["giving dp_group beside cp_group"] = cp_group is not None and dp_group is not None
         self._sequence = SharedGroup(SOLO if cp_group is None else separate_group(cp_group))
         spans_cp = cp_group is None or dp_group is None
         self._all = SharedGroup(separate_group(dp_group) if spans_cp else joint_group(dp_group, cp_group))

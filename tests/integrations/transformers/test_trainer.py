@@ -18,6 +18,7 @@ from transformers import Trainer, TrainingArguments
 
 from pymmperf import loss_denominator, patch_model
 from pymmperf.loss.modes import MODES
+from tests.support.helpers import ROOT
 from tests.support.ranks import on_ranks
 from tests.support.stock_models import make_batch, tiny
 from tests.support.stock_reference import assert_same_gradients, ddp, packed, step_loss
@@ -206,11 +207,17 @@ def test_a_later_trainer_that_makes_the_loss_itself_runs_with_a_warning():
     assert model.eval()(batch["input_ids"]).logits.requires_grad
 
 
-def test_a_pickled_handle_that_lacks_the_warning_still_runs_without_labels():
-    model, ids = tiny("llama"), make_batch("llama", 0)["input_ids"]
-    del patch_model(model, loss_mode="token_mean")._warn_bypassed
+def test_a_patch_that_the_first_release_pickled_still_runs():
+    model, batch = tiny("llama"), make_batch("llama", 0)
+    expected = model(**batch)
+    with open(ROOT / "tests/support/patch_0_1_0.pickle", "rb") as file:  # The attributes that it adds to the model.
+        unpickler = type("Unpickler", (pickle.Unpickler,), {"persistent_load": lambda *_: model})(file)
+        vars(model).update(unpickler.load())
     with pytest.warns(RuntimeWarning, match="does not apply loss_mode"):
-        torch.testing.assert_close(pickle.loads(pickle.dumps(model))(ids).logits, tiny("llama")(ids).logits)
+        torch.testing.assert_close(pickle.loads(pickle.dumps(model))(batch["input_ids"]).logits, expected.logits)
+    torch.testing.assert_close(model(**batch).loss, 5 * expected.loss)
+    patch_model(model).remove()
+    assert "forward" not in vars(model) and model(**batch).loss == expected.loss
 
 
 def test_the_trainer_is_restored_and_not_copied():
