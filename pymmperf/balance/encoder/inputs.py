@@ -10,6 +10,7 @@ from torch import Tensor
 from pymmperf.balance.costs import costs_of
 from pymmperf.balance.encoder.arguments import Arguments
 from pymmperf.balance.encoder.spec import EncoderSpec
+from pymmperf.balance.modality import read_item_sizes
 from pymmperf.balance.plans import Items
 from pymmperf.balance.rows import read_sizes
 from pymmperf.distributed.metadata import Metadata
@@ -96,18 +97,14 @@ def read_own_sizes(spec: EncoderSpec, arguments: Arguments) -> IntArray:
     (key, rows), labels = next(iter(spec.inputs.items())), labels_of(spec, arguments)
     if (first := arguments.get(key)) is not None:
         check_tensor(labels[0], first)
-    is_empty = first is None or first.numel() == 0
-    if spec.sizes is None:
-        if not is_empty:
-            rows.form(labels[0], first, None)
-        return rows.unit_sizes(labels[0], 0 if is_empty else first.shape[rows.dim])
+    given = None if spec.sizes_key is None else arguments.get(spec.sizes_key)
+    if first is None or first.numel() == 0:
+        return read_sizes(labels[-1], given)
     if callable(spec.sizes):
-        given = None if is_empty else spec.sizes(arguments.as_dict())
-    else:
-        given = arguments.get(spec.sizes)
-    if given is None and not is_empty:
+        given = spec.sizes(arguments.as_dict())
+    if given is None and spec.sizes is not None:
         raise TypeError(f"{labels[-1]} is None, but {labels[0]} has shape {list(first.shape)}")
-    return read_sizes(labels[-1], given)
+    return read_item_sizes(labels[0], first, rows, labels[-1], given)
 
 
 def agree_on_call(spec: EncoderSpec, labels: list[str], metadata: Metadata, earlier: InputMetas | None) -> CallInfo:

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from pymmperf.balance.costs import Cost, CostModel
+from pymmperf.balance.modality import check_fields
 from pymmperf.balance.rows import Rows, read_sizes
 
 Key: TypeAlias = str | int
@@ -48,14 +49,10 @@ class EncoderSpec:
     """The first column of a grid counts slices, such as a video's, that may be encoded on different ranks."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.inputs, Mapping) or not self.inputs:
-            raise TypeError(f"inputs must map at least one argument to its Rows, got {self.inputs!r}")
+        check_fields("inputs", self.inputs, "argument")
         if not isinstance(self.outputs, (Rows, Mapping)) or not self.outputs:
             raise TypeError(f"outputs must be Rows, or map at least one field to its Rows, got {self.outputs!r}")
-        for group, described in (("inputs", self.inputs), ("outputs", self.output_fields)):
-            for key, rows in described.items():
-                if not isinstance(rows, Rows):
-                    raise TypeError(f"{group}[{key!r}] must be Rows, got {rows!r}")
+        check_fields("outputs", self.output_fields)
         keys = self.argument_keys
         for key in keys:
             if not isinstance(key, (str, int)) or (isinstance(key, int) and key < 0):

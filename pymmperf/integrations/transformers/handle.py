@@ -1,6 +1,5 @@
 """The installed patch: overrides of `forward` on the model, its base model, its decoder and its encoders."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -21,7 +20,13 @@ from pymmperf.integrations.transformers.call import KEYWORD, Features, ModelCall
 from pymmperf.integrations.transformers.context_parallel import ShardedDecoder
 from pymmperf.integrations.transformers.family import ModelFamily, resolve
 from pymmperf.integrations.transformers.forward import Forward, PartForward, runs_forward_of
-from pymmperf.integrations.transformers.loss import DENOMINATOR, CallLoss, check_not_dropped, why_not_fused
+from pymmperf.integrations.transformers.loss import (
+    DENOMINATOR,
+    CallLoss,
+    check_not_dropped,
+    warn_bypassed,
+    why_not_fused,
+)
 from pymmperf.integrations.transformers.packed_decoder import PackedDecoder, route_recurrent_modules
 from pymmperf.integrations.transformers.tokens import why_not_cut
 from pymmperf.integrations.transformers.trainer import TrainerPatch
@@ -33,10 +38,6 @@ _FEATURES = ("balance_encoder", "fuse_loss", "loss_mode", "context_parallel", "b
 def remove_patch(model: Any) -> None:
     if _HANDLE in vars(model):
         vars(model)[_HANDLE].remove()
-
-
-def _warn(message: str) -> None:
-    warnings.warn(f"pymmperf {message}.", RuntimeWarning, stacklevel=2)
 
 
 class PatchHandle:
@@ -80,7 +81,9 @@ class PatchHandle:
         vars(self).update(state)
         for part in self._parts:
             part.patch = self
-        torch.compiler.assume_constant_result(_warn)  # The compiler then warns as it traces, and keeps one graph.
+        torch.compiler.assume_constant_result(
+            warn_bypassed
+        )  # The compiler then warns as it traces, and keeps one graph.
 
     def _patch_parts(self, family: ModelFamily) -> None:
         """Inside any wrappers, so that a checkpoint wrapper repeats the patched `forward` and not the stock one."""
@@ -293,4 +296,4 @@ class PatchHandle:
     def _warn_once(self, message: str) -> None:
         if message not in self._warned and not is_recomputing():
             self._warned[message] = None
-            _warn(message)
+            warn_bypassed(message)

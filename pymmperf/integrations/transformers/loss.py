@@ -1,5 +1,6 @@
 """The loss of one training call: computed in the place of the head if possible, and in the chosen mode."""
 
+import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -54,6 +55,11 @@ def check_not_dropped(model: Any, denominator: Any) -> None:
         f"{DENOMINATOR} has no effect on a call without labels, or of the base model; "
         "a trainer that makes the loss itself cannot use a loss_mode"
     )
+
+
+def warn_bypassed(message: str) -> None:
+    """Say that a feature did not run. Pickled models refer to this function by its name."""
+    warnings.warn(f"pymmperf {message}.", RuntimeWarning, stacklevel=2)
 
 
 class CallLoss:
