@@ -81,9 +81,8 @@ class PatchHandle:
         vars(self).update(state)
         for part in self._parts:
             part.patch = self
-        torch.compiler.assume_constant_result(
-            warn_bypassed
-        )  # The compiler then warns as it traces, and keeps one graph.
+        # The compiler then warns as it traces, and keeps one graph.
+        torch.compiler.assume_constant_result(warn_bypassed)
 
     def _patch_parts(self, family: ModelFamily) -> None:
         """Inside any wrappers, so that a checkpoint wrapper repeats the patched `forward` and not the stock one."""
