@@ -209,3 +209,15 @@ def test_a_value_that_differs_between_batches_is_not_swapped_in_silence():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         list(balance_samples(batches, batches_per_step=2, fields={"weight": "batch"}))
+
+
+def test_a_shifted_label_on_a_rows_last_token_survives_padding():
+    model, ids = tiny("llama"), torch.arange(9)[None]
+    batch = {"input_ids": ids[:, :-1], "labels": ids[:, :-1], "shift_labels": ids[:, 1:], "use_cache": False}
+    batch["position_ids"] = torch.tensor([[0, 1, 2, 3, 4, 0, 1, 2]])
+    patch_model(model, loss_mode="sample_mean")
+    (padded_batch,) = balance_samples([batch], pad_to_multiple=16)
+    assert padded_batch["input_ids"].shape == (1, 16)
+    logits = tiny("llama")(**batch).logits[0]
+    expected = (F.cross_entropy(logits[:4], ids[0, 1:5]) + F.cross_entropy(logits[5:], ids[0, 6:])) / 2
+    torch.testing.assert_close(model(**padded_batch).loss, expected)

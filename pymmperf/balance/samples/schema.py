@@ -17,6 +17,7 @@ from pymmperf.ops.checks import IntArray
 from pymmperf.ops.segments import as_fill, pad_segments
 
 _SAVED = ("ruled_out", "sides", "padding", "known_per_sample", "has_labels_on_padding", "is_packed")
+_SHIFTED_AND_POSITIONS = ("shift_labels",), ("position_ids",)
 
 
 class Schema:
@@ -168,6 +169,8 @@ class Schema:
             flat[MASK,] = self._wrapped(
                 self._pad_tokens((MASK,), mask, [None] * len(lengths), lengths, length, side), ids
             )
+        elif is_padded and not has_mask and all(flat.get(path) is not None for path in _SHIFTED_AND_POSITIONS):
+            _continue_positions(*(torch.as_tensor(flat[path]) for path in _SHIFTED_AND_POSITIONS), lengths)
         if self._is_packed and not is_dummy and (len(samples) > 1 or (is_padded and has_mask)):
             _warn(
                 "transformers' flash attention separates documents by position_ids only in a single row with no "
@@ -232,6 +235,14 @@ def _move_first_labels(labels: Tensor, starts: IntArray, fill: Any) -> None:
     firsts = labels[rows, starts[rows]]
     labels[rows, starts[rows]] = firsts.where(firsts < 0, fill)
     labels[rows, 0] = firsts.where(firsts >= 0, fill)
+
+
+def _continue_positions(shift_labels: Tensor, positions: Tensor, lengths: list[int]) -> None:
+    """Keep the padding inside a document whose last token has a label. The loss drops that label if another follows."""
+    for row, length in enumerate(lengths):
+        if shift_labels[row, length - 1] >= 0:
+            steps = torch.arange(1, positions.shape[-1] - length + 1, device=positions.device)
+            positions[..., row, length:] = positions[..., row, length - 1 : length] + steps
 
 
 def _warn(message: str) -> None:
