@@ -23,6 +23,8 @@ def load_config(path: Path, matters: Callable[[Any], bool]) -> Any:
         if suffix == ".json" or (suffix not in (".yaml", ".yml") and text.lstrip().startswith("{")):
             import json5
 
+            # JSON5 lacks "#" comments, which released configs may have.
+            text = re.sub(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|//.*|/\*(?s:.*?)\*/)|#.*""", r"\1", text)
             return json5.loads(text, object_pairs_hook=as_dict)
         return _load_yaml(text, as_dict)
     except (ValueError, RecursionError) as error:

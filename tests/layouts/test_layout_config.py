@@ -151,3 +151,9 @@ def test_errors_name_the_place(tmp_path, name, content, pattern):
     (tmp_path / name).write_text(content)
     with pytest.raises(ValueError, match=pattern):
         read_layouts(tmp_path / name)
+
+
+def test_json_with_hash_comments(tmp_path):
+    text = '{# The "decoder\n"note": "#1", /* # */ "text_decoder": {"tp": 4}, // it\'s # 4\n} # end'
+    (path := tmp_path / "model.json").write_text(text)
+    assert read_layouts(path) == read_layouts({"text_decoder": {"tp": 4}})
