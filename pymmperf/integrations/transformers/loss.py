@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from pymmperf.integrations.transformers.padding import next_token_labels
 from pymmperf.loss.causal import causal_lm_loss, checked_denominator
 from pymmperf.loss.denominator import encode_shares, mean_of_shares
 from pymmperf.loss.linear import linear_cross_entropy
-from pymmperf.loss.modes import GLOBAL_MODES, Targets, make_targets
+from pymmperf.loss.modes import GLOBAL_MODES, LossMode, Targets, make_targets
 from pymmperf.ops.checks import IntArray
 
 DENOMINATOR = "loss_denominator"
@@ -38,7 +38,7 @@ def why_not_fused(model: Any, has_stock_forward: bool) -> str | None:
 
 
 class LossOptions(NamedTuple):
-    mode: str | None
+    mode: LossMode | None
     """None is the stock model's."""
     workspace_bytes: int | None
     softcap: str | None
@@ -170,7 +170,7 @@ class CallLoss:
         if labels is None:
             labels = nn.functional.pad(self._inputs["labels"][..., 1:], (0, 1), value=self._ignore_index)
         labels = _shaped(labels, hidden.shape[:-1]).to(hidden.device)
-        reduction = "mean" if self.denominator is None else "sum"
+        reduction: Literal["mean", "sum"] = "mean" if self.denominator is None else "sum"
         loss = linear_cross_entropy(
             hidden, weight, labels, reduction=reduction, ignore_index=self._ignore_index, **options
         )

@@ -9,6 +9,7 @@ from pymmperf.context_parallel.documents import find_documents
 from pymmperf.distributed.groups import GroupLike
 from pymmperf.integrations.transformers.loss import DENOMINATOR
 from pymmperf.loss.denominator import loss_denominator
+from pymmperf.loss.modes import LossMode
 
 
 def check_trainer(trainer: Any, model: Any, mode: str | None) -> None:
@@ -33,7 +34,7 @@ def check_trainer(trainer: Any, model: Any, mode: str | None) -> None:
 class TrainerPatch:
     """Adds the step's denominator to each micro-batch, and stops the trainer from scaling the loss once more."""
 
-    def __init__(self, trainer: Any, mode: str, dp_group: GroupLike) -> None:
+    def __init__(self, trainer: Any, mode: LossMode, dp_group: GroupLike) -> None:
         get_batches = partial(_with_denominator, trainer.get_batch_samples, mode, dp_group)
         self._overrides = [
             Override(trainer, "get_batch_samples", get_batches),
@@ -54,7 +55,7 @@ def _no_patch() -> None:
 
 def _with_denominator(
     get_batches: Callable[..., tuple[list[Any], Any]],
-    mode: str,
+    mode: LossMode,
     dp_group: GroupLike,
     *args: Any,
     **kwargs: Any,
