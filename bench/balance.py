@@ -103,7 +103,7 @@ class _ImaginaryGroup(SimpleNamespace):
 
 
 def _encoder_planning(patches: np.ndarray, ranks: int) -> Callable[[], object]:
-    """All that a rank does on the host between the size exchange and the payload's, out and back."""
+    """All that a rank does on the host between the metadata all-gather and the exchange, out and back."""
     group: Any = _ImaginaryGroup(size=lambda: ranks, rank=lambda: 0)
     spec, placement = pymmperf.EncoderSpec(inputs={0: pymmperf.Rows()}, sizes=1), Placement.data_parallel(ranks)
     info = CallInfo(InputMetas((None,), (), None), (False,), {}, None, False)

@@ -80,14 +80,14 @@ class _NpuFusedLinear(torch.autograd.Function):
         import torch_npu
 
         # The end of the vocabulary is inclusive.
-        largest, exp_total, of_label, is_elsewhere, columns, logits = torch_npu.npu_fused_linear_online_max_sum(
+        row_max, sum_exp, target_logit, is_elsewhere, columns, logits = torch_npu.npu_fused_linear_online_max_sum(
             hidden, weight, labels, 0, len(weight) - 1, return_logits=keeps_softmax
         )
         losses, softmax = torch_npu.npu_fused_cross_entropy_loss_with_max_sum(
-            largest, exp_total, of_label, vocab_parallel_logits=logits if keeps_softmax else None
+            row_max, sum_exp, target_logit, vocab_parallel_logits=logits if keeps_softmax else None
         )
         ctx.save_for_backward(hidden, weight, is_elsewhere, columns)
-        ctx.kept = {"softmax": softmax} if keeps_softmax else {"logits_max": largest, "sum_exp_logits": exp_total}
+        ctx.kept = {"softmax": softmax} if keeps_softmax else {"logits_max": row_max, "sum_exp_logits": sum_exp}
         return losses
 
     @staticmethod

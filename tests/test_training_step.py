@@ -156,7 +156,7 @@ def test_unusual_inputs_on_one_rank():
 @on_ranks(2)
 def test_one_ranks_bad_batch_raise_on_both():
     model, batch = patched(), batches_of(0, UNEVEN)[dist.get_rank()]
-    faults = [
+    mistakes = [
         ({"pixel_values": torch.zeros(7, PATCH_WIDTH)}, ValueError, r"rank 1 .* \[7, 24\], .* \[8, 24\]"),
         ({"image_grid_thw": None}, TypeError, r"rank 1 .* image_grid_thw must be a tensor"),
         ({"image_grid_thw": torch.tensor([[1, 1, 8]])}, ValueError, r"rank 1 .* multiple of \(1, 2, 2\)"),
@@ -167,7 +167,7 @@ def test_one_ranks_bad_batch_raise_on_both():
         ({"labels": batch["labels"][:, 1:]}, ValueError, r"rank 1 .* labels has shape"),
         ({"pixel_values": [1.0]}, TypeError, r"rank 1 .* pixel_values must be a tensor"),
     ]
-    for change, kind, pattern in faults:
+    for change, kind, pattern in mistakes:
         with pytest.raises(kind, match=pattern):
             model(**{**batch, **(change if dist.get_rank() == 1 else {})})
     train(model, ddp(model), tiny_model(), STEPS[:1])

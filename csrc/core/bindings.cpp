@@ -31,8 +31,8 @@ void bind_rank_table(py::module_& m) {
     return py::make_tuple(to_array(plan.documents), to_array(plan.starts), to_array(plan.stops),
                           to_array(plan.ranks), to_array(plan.loads_before), to_array(plan.loads_after));
   });
-  m.def("deal_by_squares", [](const Array& lengths, int64_t bucket_count, int64_t places) {
-    const Buckets buckets = deal_by_squares(ints(lengths), bucket_count, places);
+  m.def("assign_by_squares", [](const Array& lengths, int64_t bucket_count, int64_t places) {
+    const Buckets buckets = assign_by_squares(ints(lengths), bucket_count, places);
     return py::make_tuple(to_array(buckets.items), to_array(buckets.counts));
   });
   m.def("dist_sort", [](const Array& counts) {

@@ -69,8 +69,8 @@ IntVector descending_order(Ints values) {
   return order;
 }
 
-void deal(Ints weights, const IntVector& order, const IntVector& loads, IntVector places,
-          IntVector& buckets) {
+void assign_greedily(Ints weights, const IntVector& order, const IntVector& loads, IntVector places,
+                     IntVector& buckets) {
   LightestBucket lightest(loads, places);
   for (int64_t item : order) {
     require(lightest.load() != LightestBucket::kFull, "the buckets have no place for item ", item);
@@ -79,7 +79,7 @@ void deal(Ints weights, const IntVector& order, const IntVector& loads, IntVecto
   }
 }
 
-Buckets deal_by_squares(Ints lengths, int64_t bucket_count, int64_t places) {
+Buckets assign_by_squares(Ints lengths, int64_t bucket_count, int64_t places) {
   require(bucket_count > 0 && bucket_count <= kMaxItems, "bucket_count is out of range: ", bucket_count);
   checked_total("lengths", lengths);
   IntVector squares(lengths.size), buckets(lengths.size);
@@ -92,7 +92,7 @@ Buckets deal_by_squares(Ints lengths, int64_t bucket_count, int64_t places) {
   require(!overflowed, "the sum of squared lengths overflows int64");
 
   const IntVector order = descending_order(lengths);
-  deal(view(squares), order, IntVector(bucket_count), IntVector(bucket_count, places), buckets);
+  assign_greedily(view(squares), order, IntVector(bucket_count), IntVector(bucket_count, places), buckets);
 
   Buckets result{IntVector(lengths.size), IntVector(bucket_count)};
   for (int64_t bucket : buckets) ++result.counts[bucket];

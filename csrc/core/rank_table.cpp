@@ -156,7 +156,7 @@ IntVector meet_counts(Ints costs, Ints sizes, IntVector places, IntVector free_p
   for (int64_t item : descending_order(costs)) {
     if (released[item]) order.push_back(item);
   }
-  deal(costs, order, loads, free_places, places);
+  assign_greedily(costs, order, loads, free_places, places);
   return places;
 }
 
@@ -227,7 +227,7 @@ IntVector plan_balance(Ints costs, Ints sizes, Ints owners, int64_t ranks, int64
   int64_t peak = peak_of(costs, places, ranks);
   if (peak > limit) {
     IntVector fresh(costs.size);
-    deal(costs, descending_order(costs), IntVector(ranks), capacity, fresh);
+    assign_greedily(costs, descending_order(costs), IntVector(ranks), capacity, fresh);
     Search(costs, sizes, fresh, ranks, limit, !counts).run(all_ranks(ranks));
     const int64_t fresh_peak = peak_of(costs, fresh, ranks);
     if (fresh_peak < peak - slack) {

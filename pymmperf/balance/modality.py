@@ -33,7 +33,7 @@ def check_fields(name: str, fields: Any, noun: str = "field") -> None:
 def read_item_sizes(name: str, data: Any, rows: Rows, sizes_name: str, sizes: Any) -> IntArray:
     """Return [items] or [items, k]. If `sizes` is None, all items have the size 1, and `data` shows their number."""
     if isinstance(data, Tensor):
-        rows.form(name, data, None)
+        rows.checked_meta(name, data, None)
     if sizes is not None:
         return read_sizes(sizes_name, sizes)
     return rows.unit_sizes(name, data.shape[rows.dim] if isinstance(data, Tensor) else len(data))
@@ -43,7 +43,7 @@ def divide_field(name: str, value: Any, rows: Rows, sizes: IntArray) -> ItemRows
     """Count each item's rows in a tensor or list, and check that it has just those."""
     counts = rows.counts(name, sizes)
     if isinstance(value, Tensor):
-        meta = rows.form(name, value, int(counts.sum()))
+        meta = rows.checked_meta(name, value, int(counts.sum()))
         return ItemRows(counts, rows.dims(value.dim())[0], meta)
     if len(value) != counts.sum():
         raise ValueError(f"{name} has {len(value)} entries, but its items have {counts.sum()}")

@@ -73,7 +73,7 @@ class Rows:
             raise ValueError(f"dim and pad_dim must differ, got {dim} for both")
         return dim, pad_dim
 
-    def form(self, name: str, x: Any, rows: int | None) -> TensorMeta:
+    def checked_meta(self, name: str, x: Any, rows: int | None) -> TensorMeta:
         """Check that `x` is a tensor, with `rows` rows if they are given."""
         check_tensor(name, x)
         if type(x) not in (Tensor, torch.nn.Parameter) and hasattr(x, "device_mesh"):

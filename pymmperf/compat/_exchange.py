@@ -22,7 +22,7 @@ class TensorsInfo(NamedTuple):
     @classmethod
     def of(cls, tensors: Mapping[str, Any], rows: int | None = None) -> "TensorsInfo":
         given = {name: x for name, x in tensors.items() if x is not None}
-        metas = {name: Rows().form(name, x, rows) for name, x in given.items()}
+        metas = {name: Rows().checked_meta(name, x, rows) for name, x in given.items()}
         needed = [name for name, x in given.items() if x.requires_grad and torch.is_grad_enabled()]
         return cls(metas, needed, any(len(x) for x in given.values()))
 

@@ -291,7 +291,7 @@ def test_one_ranks_bad_call_raises_the_same_error_on_all():
     batch = make_batch(0, [LARGE, SMALL], [4])
     pixels, grid = batch["pixels"], batch["grid"]
     image = model.image_encoder
-    faults = [
+    mistakes = [
         (partial(image, pixels[1:], grid), ValueError, r"pixels has shape \[35, 6\], but its items have 36 rows"),
         (partial(image, pixels, None), TypeError, "grid is None, but pixels has shape"),
         (partial(image, None, grid), TypeError, "pixels must be a tensor, got NoneType"),
@@ -310,7 +310,7 @@ def test_one_ranks_bad_call_raises_the_same_error_on_all():
         (partial(balanced().image_encoder, pixels, grid), ValueError, r"ImageEncoder \(balancer .* ImageEncoder \("),
         (partial(image, pixels, grid, gain=2), ValueError, "gain, which the spec does not describe, is 1.0 .* but 2"),
     ]
-    for call, kind, pattern in faults:
+    for call, kind, pattern in mistakes:
         with pytest.raises(kind, match=pattern) as caught:
             call() if dist.get_rank() == last else image(pixels, grid)
         messages = [None] * dist.get_world_size()

@@ -139,7 +139,7 @@ def test_gradients_of_a_loss_over_the_whole_step_equal_one_processes():
 def test_one_ranks_bad_batch_raises_on_all_and_the_next_one_works():
     numbers = [n for n in range(30) if len(make_sample(n)["images"]) == 3][:2]
     good, last = collate(numbers), dist.get_world_size() - 1
-    faults = [
+    mistakes = [
         ({"pixel_values": good["pixel_values"][1:]}, ValueError, "pixel_values has shape .* but its items have"),
         ({"pixel_values": None}, ValueError, "has image_grid_thw, but no pixel_values"),
         ({"input_ids": good["input_ids"].clamp(max=50)}, ValueError, r"\[0, 0\] image tokens .* 6 items"),
@@ -153,7 +153,7 @@ def test_one_ranks_bad_batch_raises_on_all_and_the_next_one_works():
         ({"weights": good["weights"].half()}, ValueError, "weights is per token, float32 .* but per token, float16"),
         ({"position_ids": good["input_ids"]}, ValueError, "position_ids is per position, .* but per token"),
     ]
-    for change, kind, pattern in faults:
+    for change, kind, pattern in mistakes:
         batches = iter(
             balance_samples([{**good, **change} if dist.get_rank() == last else good, good], token_ids=TOKEN_IDS)
         )

@@ -216,7 +216,7 @@ def test_a_blank_item_must_not_spoil_the_gradients():
     encoder, spec = Standardised(3, 2), EncoderSpec(inputs={"x": Rows()}, sizes="lengths")
     pymmperf.balance_encoder(encoder, spec)
     encoder(torch.randn(4, 3), [4])
-    with pytest.raises(ValueError, match="not finite for a blank item of size 1"), pytest.warns(UserWarning):
+    with pytest.raises(ValueError, match="not finite for a dummy item of size 1"), pytest.warns(UserWarning):
         encoder(None, None)
     pymmperf.balance_encoder(encoder, dataclasses.replace(spec, blank=3))
     encoder(torch.randn(4, 3), [4])

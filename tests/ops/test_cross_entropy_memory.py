@@ -21,15 +21,15 @@ def peak_of_tensors(step):
     return max(accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
 
 
-def assert_rises_at_most(step, most_bytes):
+def assert_rises_at_most(step, max_bytes):
     """The kernel can add to one reading, by reading back code that it had dropped or by merging pages."""
     step()  # The first call loads code and sets up threads.
     rises = []
-    while len(rises) < 4 and (not rises or rises[-1] > most_bytes):
+    while len(rises) < 4 and (not rises or rises[-1] > max_bytes):
         with PeakMemory() as memory:
             step()
         rises.append(memory.rise)
-    assert min(rises) <= most_bytes
+    assert min(rises) <= max_bytes
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -1,4 +1,4 @@
-"""Faults of older releases of torch that show without pymmperf too, and would hide what the tests look for."""
+"""Bugs of older releases of torch that show without pymmperf too, and would hide what the tests look for."""
 
 import dataclasses
 

@@ -54,7 +54,7 @@ class EncoderCall:
                 x = meta.invalid(rows.dims(len(meta.shape))[0], int(items.input_rows[index, own].sum()), widest[index])
             elif len(own) == 0:
                 x = without_rows(arguments.get(key) if self._owner >= 0 else None, meta)
-            elif (found := rows.form(arguments.label(key), x := arguments.get(key), None)) != meta:
+            elif (found := rows.checked_meta(arguments.label(key), x := arguments.get(key), None)) != meta:
                 raise ValueError(f"{arguments.label(key)} is {found}, but the batch had announced {meta}")
             if rows.pad_dim is not None and not self.exchange.is_identity:
                 x = resized(x, rows.pad_dim, widest[index], rows.fill)
@@ -110,7 +110,7 @@ class EncoderCall:
         leaves, metas, fields = find_leaves(self._spec, output), [], list(self._spec.output_fields.values())
         for path, field, x in leaves:
             rows, expected = fields[field], int(self.items.output_rows[field, self._encoded].sum())
-            metas.append(rows.form(label_of(path), x, expected if len(self._encoded) else None))
+            metas.append(rows.checked_meta(label_of(path), x, expected if len(self._encoded) else None))
             if rows.pad_dim is not None and len(self._encoded):
                 width = self._output_width(rows, self.widths)
                 if x.shape[rows.pad_dim] != width:
@@ -123,7 +123,7 @@ class EncoderCall:
         for leaf in leaves if len(self._encoded) == 0 else ():
             if leaf.tensor.requires_grad and not leaf.tensor.detach().isfinite().all():
                 raise ValueError(
-                    f"{label_of(leaf.path)} is not finite for a blank item of size {self._dummy_size()[0].tolist()}, "
+                    f"{label_of(leaf.path)} is not finite for a dummy item of size {self._dummy_size()[0].tolist()}, "
                     "which would spoil the gradients; give the spec a larger blank"
                 )
 
@@ -173,4 +173,4 @@ def _with_dummy(empty: Tensor, rows: Rows, size: IntArray, width: int) -> Tensor
     """Encoders refuse empty input, and DDP and FSDP2 need every rank to use every parameter."""
     if rows.pad_dim is not None:
         empty = resized(empty, rows.pad_dim, width or int(lengths_of(size)[0]))
-    return torch.cat([empty, dummy_like(empty, rows.dim, int(rows.counts("the blank item", size)[0]))], rows.dim)
+    return torch.cat([empty, dummy_like(empty, rows.dim, int(rows.counts("the dummy item", size)[0]))], rows.dim)

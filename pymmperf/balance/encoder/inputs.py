@@ -79,7 +79,7 @@ def describe_inputs(spec: EncoderSpec, arguments: Arguments) -> tuple[InputMetas
         if len(sizes) == 0 and getattr(x, "shape", None) == (0,) and not is_flat:
             x = None  # torch.tensor([]) lacks the described dims, and means the same.
         is_absent = x is None and (index > 0 or len(sizes) == 0)
-        metas.append(None if is_absent else rows.form(labels[index], x, int((columns[index] * slices).sum())))
+        metas.append(None if is_absent else rows.checked_meta(labels[index], x, int((columns[index] * slices).sum())))
         widths.append(0 if is_absent or rows.pad_dim is None else x.shape[rows.pad_dim])
 
     given = None if spec.sizes_key is None else arguments.get(spec.sizes_key)

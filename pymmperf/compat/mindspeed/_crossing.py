@@ -85,7 +85,7 @@ class Crossing:
         (call, scope), runner = opened, self._runner
         with all_gather_metadata(runner.group) as metadata:
             leaves = find_leaves(runner.spec, output)
-            metas = [(str(Rows().form(label_of(path), x, None)), x.requires_grad) for path, _, x in leaves]
+            metas = [(str(Rows().checked_meta(label_of(path), x, None)), x.requires_grad) for path, _, x in leaves]
             metadata.same[f"the output of {self._name}, with its requires_grad,"] = metas
             metadata.sizes = [len(leaf.tensor) for leaf in leaves]
         totals = np.stack([metadata.all_sizes[rank] for rank in runner.placement.stages[-1, :, 0, 0]], axis=1)

@@ -65,7 +65,7 @@ class MBSImageDataBalance(ImageDataBalance):
             given = {key: image_batch.get(key, image_batch.get(other)) for key, other in VIDEO_KEYS.items()}
             lengths = lengths_of(read_sizes("image_grid_thw", given["image_grid_thw"]))
             if given["pixel_values"] is not None or len(lengths):
-                Rows().form("pixel_values", given["pixel_values"], int(lengths.sum()))
+                Rows().checked_meta("pixel_values", given["pixel_values"], int(lengths.sum()))
             if (lengths % self._merge**2).any():
                 raise ValueError(f"images of {lengths.tolist()} patches do not merge {self._merge} by {self._merge}")
             metadata.info, metadata.sizes = TensorsInfo.of(given), lengths

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pymmperf.ops.checks import IntArray
-from pymmperf.ops.rank_table.fallback_greedy import deal, descending_order
+from pymmperf.ops.rank_table.fallback_greedy import assign_greedily, descending_order
 
 _MOVE_WINDOW = 8  # Items tried on each side of the ideal cost.
 _SWAP_CANDIDATES = 32  # Items of the busiest rank tried for a swap.
@@ -125,7 +125,7 @@ def _meet_counts(costs: list[int], sizes: list[int], owners: list[int], counts: 
             free[owners[item]] -= 1
             loads[owners[item]] += costs[item]
     places = list(owners)
-    deal(costs, [item for item in descending_order(costs) if item in released], loads, free, places)
+    assign_greedily(costs, [item for item in descending_order(costs) if item in released], loads, free, places)
     return places
 
 
@@ -160,9 +160,9 @@ def assign(
     places, peak = _Search(costs, sizes, start, ranks, limit, counts is None).run(range(ranks))
     if peak > limit:
         # Stuck. A plan from scratch moves nearly everything, so it has to be clearly better.
-        dealt = [0] * len(costs)
-        deal(costs, descending_order(costs), [0] * ranks, counts or [len(costs)] * ranks, dealt)
-        fresh, fresh_peak = _Search(costs, sizes, dealt, ranks, limit, counts is None).run(range(ranks))
+        assigned = [0] * len(costs)
+        assign_greedily(costs, descending_order(costs), [0] * ranks, counts or [len(costs)] * ranks, assigned)
+        fresh, fresh_peak = _Search(costs, sizes, assigned, ranks, limit, counts is None).run(range(ranks))
         if fresh_peak < peak - slack:
             places, peak = fresh, fresh_peak
     if peak >= start_peak:

@@ -1,4 +1,4 @@
-"""Largest-first dealing and `dist_sort` in plain Python. csrc/core/greedy.cpp gives the same results."""
+"""Largest-first assignment and `dist_sort` in plain Python. csrc/core/greedy.cpp gives the same results."""
 
 import heapq
 
@@ -12,7 +12,9 @@ def descending_order(values: list[int]) -> list[int]:
     return sorted(range(len(values)), key=values.__getitem__, reverse=True)
 
 
-def deal(weights: list[int], order: list[int], loads: list[int], places: list[int], buckets: list[int]) -> None:
+def assign_greedily(
+    weights: list[int], order: list[int], loads: list[int], places: list[int], buckets: list[int]
+) -> None:
     """Set `buckets[item]`, for each item of `order`, to the lightest bucket with a free place (lowest on a tie)."""
     free = list(places)
     open_buckets = sorted((load, bucket) for bucket, load in enumerate(loads) if free[bucket] > 0)
@@ -26,17 +28,17 @@ def deal(weights: list[int], order: list[int], loads: list[int], places: list[in
             heapq.heappop(open_buckets)
 
 
-def deal_by_squares(lengths: IntArray, bucket_count: int, places: int) -> tuple[IntArray, IntArray]:
-    """The items bucket by bucket, each bucket in the order of dealing, and the count of each bucket."""
+def assign_by_squares(lengths: IntArray, bucket_count: int, places: int) -> tuple[IntArray, IntArray]:
+    """The items bucket by bucket, each bucket in the order of assignment, and the count of each bucket."""
     checked_total("lengths", lengths)
     squares = [length * length for length in lengths.tolist()]
     if sum(squares) > INT64_MAX:
         raise ValueError("the sum of squared lengths overflows int64")
     order = np.argsort(-lengths, kind="stable")
     buckets = [0] * len(squares)
-    deal(squares, order.tolist(), [0] * bucket_count, [places] * bucket_count, buckets)
-    dealt = np.array(buckets, dtype=np.int64)[order]
-    return order[np.argsort(dealt, kind="stable")], np.bincount(dealt, minlength=bucket_count)
+    assign_greedily(squares, order.tolist(), [0] * bucket_count, [places] * bucket_count, buckets)
+    assigned = np.array(buckets, dtype=np.int64)[order]
+    return order[np.argsort(assigned, kind="stable")], np.bincount(assigned, minlength=bucket_count)
 
 
 def dist_sort(counts: IntArray) -> tuple[IntArray, ...]:

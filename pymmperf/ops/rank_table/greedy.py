@@ -26,7 +26,7 @@ def _as_table(table: Tensor | IntArray) -> IntArray:
 
 def _deal_rows(rows: IntArray, bucket_count: int, places: int) -> tuple[Tensor, Tensor]:
     planner = native_module(requested_backend()) or fallback_greedy
-    order, counts = planner.deal_by_squares(np.ascontiguousarray(rows[:, _LENGTH_COLUMN]), bucket_count, places)
+    order, counts = planner.assign_by_squares(np.ascontiguousarray(rows[:, _LENGTH_COLUMN]), bucket_count, places)
     return torch.from_numpy(rows.take(order, axis=0)), torch.from_numpy(counts)
 
 
@@ -43,7 +43,7 @@ def greedy_global_table(
     image_encoder_dp: int | None = None,
     max_batch_capacity: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`post_global_balancing_greedy_without_pad`: equal buckets, laid end to end and cut evenly among the ranks.
+    """`post_global_balancing_greedy_without_pad`: equal buckets, laid end to end and split evenly among the ranks.
 
     A bucket holds max_batch_capacity * num_replicas // image_encoder_dp rows. The defaults give each rank one.
     """

@@ -153,7 +153,7 @@ def test_evaluation_copies_and_removal():
 @on_ranks(2)
 def test_what_cannot_be_cut_raises_on_all_ranks():
     model, rank, batch = cut("llama"), dist.get_rank(), make_batch("llama", 0)
-    faults = [
+    mistakes = [
         (make_batch("llama", rank), "same shape of the text.* the same whole batch"),
         (make_batch("llama", 3 * rank), "same input_ids"),
         (batch | {"attention_mask": torch.arange(6)[None] >= rank}, "same attention_mask"),
@@ -162,7 +162,7 @@ def test_what_cannot_be_cut_raises_on_all_ranks():
         (batch | ({"output_attentions": True} if rank else {}), "rank 1 .* attention weights"),
         (batch | {"cache": tiny("llama")(**batch).cache}, "cannot continue from a cache"),
     ]
-    for inputs, pattern in faults:
+    for inputs, pattern in mistakes:
         with pytest.raises(ValueError, match=pattern):
             model(**inputs)
     assert_follows(model, ddp(model), tiny("llama"), [[batch]], replica=0)

@@ -74,7 +74,7 @@ def check_mixed_batches(wrap, names, steps):
         handle = patch_model(model)
         assert_follows(model, wrap(model), tiny(name), batches_of(name, steps))
         assert handle.applied == ("balance_encoder", "fuse_loss") and handle.total.items_moved > 0
-        assert handle.last.items == 1  # A stand-in call brings no item of its own.
+        assert handle.last.items == 1  # A dummy call brings no item of its own.
 
 
 @on_ranks(2)
@@ -168,7 +168,7 @@ def test_a_text_only_batch_of_empty_slots():
 
 @on_ranks(2)
 def test_one_ranks_bad_batch_raises_on_both():
-    faults = [
+    mistakes = [
         ("omni", {"feature_attention_mask": None}, TypeError, "feature_attention_mask must be a tensor"),
         ("omni", {"input_features": torch.ones(2, 5, 24)}, ValueError, r"input_features: .*\[clips, 4, frames\]"),
         ("qwen3_vl", {"mm_token_type_ids": None}, ValueError, "needs the processor's mm_token_type_ids"),
@@ -179,7 +179,7 @@ def test_one_ranks_bad_batch_raises_on_both():
         ("smolvlm", {"pixel_values": torch.ones(3, 3, 8, 8)}, ValueError, "samples, slots"),
         ("idefics3", {"pixel_attention_mask": torch.ones(1, 1, 8, 8)}, ValueError, r"shape \[1, 4, 8, 8\]"),
     ]
-    for name, change, kind, pattern in faults:
+    for name, change, kind, pattern in mistakes:
         model, batch = tiny(name), make_batch(name, 0, **EVERYTHING)
         patch_model(model)
         with pytest.raises(kind, match=f"rank 1 .*{pattern}"):

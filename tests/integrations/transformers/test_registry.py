@@ -154,7 +154,7 @@ def test_a_registered_family_is_balanced():
 def test_bad_descriptions():
     model = vipllava()
     (tower,) = describe_vipllava(model.config).towers
-    faults = [
+    mistakes = [
         (lambda: register_family("VipLlava", ModelFamily()), TypeError, "subclass of transformers' PreTrainedModel"),
         (lambda: register_family(type(model), {}), TypeError, "must be a ModelFamily or a function"),
         (lambda: ModelFamily(towers=tower), TypeError, "towers must be a list of Tower"),
@@ -162,7 +162,7 @@ def test_bad_descriptions():
         (lambda: dataclasses.replace(tower, blank={}), ValueError, "blank must hold a tensor for 'pixel_values'"),
         (lambda: dataclasses.replace(tower, modalities=["pixel_values"]), TypeError, "list of Modality"),
     ]
-    for make, kind, pattern in faults:
+    for make, kind, pattern in mistakes:
         with pytest.raises(kind, match=pattern):
             make()
     register_family(type(model), ModelFamily(towers=[dataclasses.replace(tower, encoder="model.visual")]))

@@ -69,8 +69,8 @@ def test_the_planners(items, ranks, limit, slack, counts):
     counts = None if counts is None else np.array(counts, dtype=np.int64)
     plan = result_or_none(native.plan_balance, costs, sizes, owners, ranks, limit, slack, counts)
     assert plan is None or (len(plan) == len(items) and all(0 <= rank < ranks for rank in plan))
-    if dealt := result_or_none(native.deal_by_squares, costs, ranks, limit):
-        assert sorted(dealt[0]) == list(range(len(items))) and all(count <= max(limit, 0) for count in dealt[1])
+    if assigned := result_or_none(native.assign_by_squares, costs, ranks, limit):
+        assert sorted(assigned[0]) == list(range(len(items))) and all(count <= max(limit, 0) for count in assigned[1])
     if evened := result_or_none(native.dist_sort, costs):
         assert sum(evened[3].tolist()) == sum(costs.tolist())
 
