@@ -9,6 +9,7 @@ from pymmperf.balance.report import BalanceReport
 from pymmperf.balance.rows import Rows
 from pymmperf.balance.samples import SampleBalancer, balance_samples
 from pymmperf.balance.samples.media import Media
+from pymmperf.balance.tokens.report import TokenReport
 from pymmperf.context_parallel.batch import shard_batch
 from pymmperf.context_parallel.documents import Documents, find_documents
 from pymmperf.context_parallel.sharding import SequenceSharding
@@ -50,6 +51,7 @@ __all__ = [
     "Rows",
     "SampleBalancer",
     "SequenceSharding",
+    "TokenReport",
     "Tower",
     "active_backend",
     "balance_encoder",

@@ -1,8 +1,8 @@
 """Thousands of steps of random mixed batches on four gloo ranks. `make soak` runs it; CI runs only a few steps.
 
-Each step trains a model with balanced image and audio encoders, trains another with DP 2 x CP 2, and takes a
-micro-batch from the sample balancer. It fails on a wait beyond the groups' time-out, on a wrong gradient, on a
-damaged sample, and on growth in memory, open files or threads after the first quarter.
+Each step trains a model with balanced image and audio encoders, another with DP 2 x CP 2, and a Qwen3-VL with
+balanced tokens, and takes a micro-batch from the sample balancer. It fails on a wait beyond the groups' time-out, on
+a wrong gradient, on a damaged sample, and on growth in memory, open files or threads after the first quarter.
 """
 
 import argparse
@@ -21,7 +21,7 @@ import torch.multiprocessing
 from torch.nn.parallel import DistributedDataParallel
 
 import pymmperf
-from tests.support import sequence_model, toy_model, toy_samples
+from tests.support import padded_batches, sequence_model, stock_models, toy_model, toy_samples
 from tests.support.grid import grid
 from tests.support.parallel_reference import step_loss
 
@@ -39,8 +39,8 @@ MOST_GROWTH = {"MiB": 8, "Python objects": 2000, "open files": 0, "threads": 0}
 class Training:
     """A model under DDP with small buckets, and a copy that one process runs to check it."""
 
-    def __init__(self, model, reference):
-        self.model, self.reference = model, reference
+    def __init__(self, model, reference, **tolerances):
+        self.model, self.reference, self.tolerances = model, reference, tolerances
         self.wrapped = DistributedDataParallel(model, bucket_cap_mb=0.0005)
         self.optimizer = torch.optim.SGD(model.parameters(), lr=0.01, weight_decay=0.01)
 
@@ -50,7 +50,7 @@ class Training:
             self.reference.load_state_dict(self.model.state_dict())
             self.reference.zero_grad()
             reference_loss(self.reference).backward()
-            toy_model.assert_same_gradients(self.model, self.reference)
+            toy_model.assert_same_gradients(self.model, self.reference, **self.tolerances)
         self.optimizer.step()
         self.optimizer.zero_grad()
 
@@ -87,6 +87,30 @@ def sequence_steps(count):
         yield
 
 
+def token_steps(count):
+    model, generator = stock_models.tiny("qwen3_vl"), random.Random(0)
+    handle = pymmperf.patch_model(model, balance_tokens=True)
+    training = Training(model, stock_models.tiny("qwen3_vl"), tolerance=1e-4, atol=1e-4)
+
+    def sample():
+        seed, words = generator.randrange(10**6), 1 + min(int(generator.lognormvariate(2, 1.2)), 100)
+        images, videos = generator.choice([0, 0, 1, 3]), generator.choice([0, 0, 0, 1])
+        return stock_models.make_batch("qwen3_vl", seed, images, videos, words=words)
+
+    for step in range(count):
+        by_rank = [[sample() for _ in range(generator.randint(1, 3))] for _ in range(RANKS)]
+        batches = [padded_batches.collate(samples, generator.choice(["left", "right"])) for samples in by_rank]
+
+        def of_all_ranks(reference, batches=batches):
+            return torch.stack([reference(**batch).loss for batch in batches]).mean()
+
+        with padded_batches.free_exchanges():
+            loss = training.wrapped(**batches[dist.get_rank()]).loss
+        training.finish_step(loss, step % CHECK_EVERY == 0 and of_all_ranks)
+        yield
+    assert handle.calls["balance_tokens"] == count and handle.tokens.total.cuts
+
+
 def sample_steps(count):
     firsts = range(2 * dist.get_rank(), 2 * RANKS * count, 2 * RANKS)
     loader, seen = (toy_samples.collate([first, first + 1]) for first in firsts), torch.zeros(2 * RANKS * count)
@@ -114,7 +138,7 @@ def resources():
 def soak(count):
     """This rank's resources after a quarter of the steps, and after nine tenths, while the loader is still running."""
     found = []
-    parts = encoder_steps(count), sequence_steps(count), sample_steps(count)
+    parts = encoder_steps(count), sequence_steps(count), token_steps(count), sample_steps(count)
     for step, _ in enumerate(zip(*parts, strict=True)):
         if step in (count // 4, count * 9 // 10):
             found.append(resources())

@@ -165,3 +165,12 @@ def build_without_weights(model_class: Any, config: Any) -> Any:
 def audio_length_rule(module: nn.Module) -> Callable[[Tensor], Any] | None:
     """Return the function from an audio encoder's input lengths to its output lengths, if the module has one."""
     return getattr(module, "_get_feat_extract_output_lengths", None)
+
+
+def lower_right_causal_bias(queries: int, keys: int) -> Tensor:
+    """Return torch's `causal_lower_right`, without the unused [2, queries, keys] floats that its constructor takes."""
+    from torch.nn.attention.bias import CausalBias, CausalVariant  # This imports the compiler, which is slow.
+
+    bias: Any = torch.empty(0).as_subclass(CausalBias)
+    bias.variant, bias.seq_len_q, bias.seq_len_kv = CausalVariant.LOWER_RIGHT, queries, keys
+    return bias

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+from pymmperf._utils.versions import lower_right_causal_bias
 from pymmperf.balance.tokens.attention import DocumentAttention, bucket_by_length
 from pymmperf.balance.tokens.layout import DecoderCost, RankBatch, TokenLayout
 from pymmperf.context_parallel.documents import find_documents
@@ -106,3 +107,24 @@ def test_documents_of_like_length_share_a_call_with_little_padding(median):
     assert np.array_equal(np.concatenate(buckets), lengths)
     assert len(buckets) < 40
     assert sum(len(each) * each[0] ** 2 for each in buckets) < 1.25 * (lengths**2).sum()
+
+
+def test_the_bias_for_a_later_piece_on_a_gpu_is_aligned_with_the_last_key():
+    query, key = torch.randn(1, 2, 3, 8), torch.randn(1, 2, 7, 8)
+    bias, expected = lower_right_causal_bias(3, 7), torch.ones(3, 7, dtype=torch.bool).tril(4)
+    torch.testing.assert_close(*(F.scaled_dot_product_attention(query, key, key, mask) for mask in (bias, expected)))
+    assert bias.numel() == 0
+
+
+def test_a_long_document_costs_only_its_windows():
+    mask, pairs = torch.ones(1, 1000), []
+    query, key = torch.randn(1, 1000, HEADS, DIM), torch.randn(1, 1000, KEY_HEADS, DIM)
+
+    def attend(query, key, *more):
+        pairs.append(query.shape[2] * key.shape[2])
+        return attend_as("sdpa", 50)(query, key, *more)
+
+    attention = DocumentAttention(layout_of([mask], DecoderCost(1, 1), SOLO), "sdpa")
+    output = attention(attend, *(x.transpose(1, 2) for x in (query, key, key)), 50)
+    torch.testing.assert_close(output, dense_attention(query, key, key, mask, 50))
+    assert sum(pairs) < 2 * 1000 * 50

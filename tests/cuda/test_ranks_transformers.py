@@ -8,6 +8,7 @@ pytest.importorskip("transformers", minversion="5.27")
 
 from pymmperf import patch_model
 from tests.cuda.on_device import assert_follows_one_process, mesh_of_all_ranks, moved, neighbours
+from tests.support.padded_batches import free_exchanges, uneven_steps
 from tests.support.ranks import on_ranks
 from tests.support.stock_models import shard_by_block, tiny
 from tests.support.stock_reference import batches_of, ddp
@@ -72,3 +73,22 @@ def test_qwen3_vl_with_context_parallelism_under_fsdp2(device):
 @on_ranks(2, device=True)
 def test_qwen2_5_vl_under_bf16_autocast(device):
     train("qwen2_5_vl", device, ddp, in_bf16=True)
+
+
+@on_ranks(2, device=True)
+@pytest.mark.parametrize(
+    "name, wrap, side, in_bf16",
+    [("qwen3_vl", fsdp2, "right", False), ("qwen2_5_vl", ddp, "right", True), ("gemma3", ddp, "left", False)],
+)
+@free_exchanges()
+def test_balanced_tokens(device, name, wrap, side, in_bf16):
+    model, reference = tiny(name).to(device), tiny(name).to(device)
+    handle = patch_model(model, balance_tokens=True)
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    wrapped, steps = wrap(model), uneven_steps(name, 2, side)
+    if in_bf16:
+        autocasting(wrapped, device)
+        autocasting(reference, device)
+    assert_follows_one_process(model, wrapped, reference, steps, dist.get_rank(), 0.1 if in_bf16 else 3e-4)
+    total = handle.tokens.total
+    assert handle.calls["balance_tokens"] == 3 and total.cuts and total.padding_dropped and total.labels_moved

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pymmperf._utils.eager import run_eagerly
+from pymmperf._utils.versions import lower_right_causal_bias
 from pymmperf.balance.tokens.layout import KeyExchange, TokenLayout
 from pymmperf.ops.checks import IntArray
 from pymmperf.ops.segments import pad_segments, take_segments, unpad_segments
@@ -16,6 +17,7 @@ Kernel = Literal["sdpa", "eager", "flash"]
 
 # Documents share a call while its padding adds at most this share of query-key pairs, plus what a call is worth.
 _MAX_WASTE, _PAIRS_PER_CALL = 0.125, 64**2
+_MIN_BLOCK = 32
 
 
 class Attend(Protocol):
@@ -71,7 +73,7 @@ class DocumentAttention:
 
         def attend_rows(*rows: Tensor) -> Tensor:
             q, k, v = (x.transpose(1, 2) for x in rows)
-            return attend(q, k, v, self._mask(q.shape[2], q.shape[2], window, value))
+            return self._attend_masked(attend, q, k, v, window)
 
         return self._by_bucket(attend_rows, query, key, value)
 
@@ -105,9 +107,19 @@ class DocumentAttention:
             # Each group of heads becomes a row of the batch. transformers would copy the keys for every head.
             q = q.unflatten(0, (len(k), -1))
             k, v = (x[:, None].expand(-1, q.shape[1], -1, -1) for x in (k, v))
-            output = attend(q, k, v, self._mask(len(piece), count, window, value))
-            outputs.append(output.transpose(0, 1).flatten(1, 2))
+            outputs.append(self._attend_masked(attend, q, k, v, window).transpose(0, 1).flatten(1, 2))
         return outputs
+
+    def _attend_masked(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
+        """The queries are the last of the keys. A mask saves no work, so a long run of them goes window by window."""
+        queries, keys = query.shape[2], key.shape[2]
+        if window is None or queries <= 2 * (block := max(window, _MIN_BLOCK)):
+            return attend(query, key, value, self._mask(queries, keys, window, value))
+        outputs, stop = [], keys - queries
+        for part in query.split(block, dim=2):
+            seen = slice(max(stop - window + 1, 0), stop := stop + part.shape[2])
+            outputs.append(self._attend_masked(attend, part, key[:, :, seen], value[:, :, seen], window))
+        return torch.cat(outputs, dim=1)
 
     def _attend_varlen(
         self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, queries: IntArray, keys: IntArray
@@ -128,9 +140,7 @@ class DocumentAttention:
             return None
         if (name := (queries, keys, window, like.dtype, like.device)) not in self._shared:
             if self._kernel == "sdpa" and window is None and like.is_cuda:
-                from torch.nn.attention.bias import causal_lower_right  # This imports the compiler, which is slow.
-
-                self._shared[name] = causal_lower_right(queries, keys)
+                self._shared[name] = lower_right_causal_bias(queries, keys)
             else:
                 hidden = like.new_full((queries, keys), torch.finfo(like.dtype).min)
                 mask = hidden.triu(keys - queries + 1)

@@ -13,7 +13,7 @@ class TokenReport(BalanceReport):
     the useful work, and `busiest_before` includes the padding that the stock model would have computed.
 
     Example:
-        >>> print(TokenReport(1, 60, 20, 2**20, 30.0, 90.0, 30.0, padding_dropped=40, cuts=1))
+        >>> print(pymmperf.TokenReport(1, 60, 20, 2**20, 30.0, 90.0, 30.0, padding_dropped=40, cuts=1))
         busiest rank 3.00 -> 1.00 times the mean load; moved 20 of 60 tokens, 1.0 MiB; 1 cuts; dropped 40 of padding
     """
 

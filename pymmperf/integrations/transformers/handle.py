@@ -206,6 +206,8 @@ class PatchHandle:
                 return self._base_forward(forward, part.module, args, kwargs)
             if part.tower is not None:
                 return self._encoder_forward(part, part.tower, args, kwargs)
+            if "balance_tokens" in self.applied:
+                self._warn_once(f"does not apply balance_tokens to a call of {self._family.decoder} alone")
         return forward(*args, **kwargs)
 
     def _base_forward(self, forward: Callable[..., Any], base: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -105,6 +105,8 @@ class PackedDecoder:
                 values += self._spread(kwargs.get(name), kwargs.get(mask_name), hidden)
             if self._needs_gradient and torch.is_grad_enabled():  # Every rank has to join the backward exchange.
                 values = [x if x.requires_grad else x.detach().requires_grad_() for x in values]
+            else:  # No encoder trains, but a hook may have made the rows of some ranks require gradients.
+                values[1:] = [x.detach() for x in values[1:]]
             hidden, *rows, positions = self._send(values, kwargs.get("position_ids"))
 
         packed = {name: x for name, x in kwargs.items() if name not in _LAYOUT_KEYWORDS}

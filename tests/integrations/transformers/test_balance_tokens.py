@@ -58,12 +58,6 @@ def with_wrappers(model, kind):
     return model
 
 
-def compiled_layers(model):
-    for layer in model.model.layers:
-        layer.compile(backend="aot_eager", dynamic=True)
-    return model
-
-
 SETUPS = {
     "FSDP2, checkpointed": ("qwen3_vl", None, lambda model: shard_by_block(checkpointed(model, False))),
     "FSDP2, reentrant": ("gemma3", None, lambda model: shard_by_block(checkpointed(model, True))),
@@ -85,17 +79,61 @@ def test_training_setups(setup):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("kind", ["DecoderLayer", "LlamaModel", "compiled"])
+@pytest.mark.parametrize("kind", ["DecoderLayer", "LlamaModel"])
 @free_exchanges()
-def test_layers_that_are_wrapped_or_compiled(kind):
+def test_checkpoint_wrappers(kind):
     (model, handle), stock = balanced("llama"), tiny("llama")
-    wrapped = DistributedDataParallel(compiled_layers(model) if kind == "compiled" else with_wrappers(model, kind))
+    wrapped = ddp(with_wrappers(model, kind))
     for batches, losses in beside_one_process(model, stock, uneven_steps("llama", 2), lambda x: stock(**x).loss):
         loss = wrapped(**batches[dist.get_rank()]).loss
         loss.backward()
         torch.testing.assert_close(loss, losses[dist.get_rank()])
         assert_same_gradients(model, stock, by_name=False)
     assert handle.tokens.total.calls == 3 and handle.tokens.total.cuts
+
+
+@on_ranks(2)
+@free_exchanges()
+def test_compiled_layers_are_not_compiled_again_for_each_plan():
+    (model, handle), graphs, steps = balanced("llama"), [], uneven_steps("llama", 2)
+    for layer in model.model.layers:
+        layer.compile(backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True)
+    wrapped, stock = DistributedDataParallel(model), tiny("llama")
+    assert_follows(model, wrapped, stock, steps[:1])
+    count = len(graphs)
+    assert_follows(model, wrapped, stock, steps[1:])
+    assert len(graphs) == count > 0 and handle.tokens.total.cuts
+
+
+@on_ranks(4)
+@free_exchanges()
+def test_one_long_sample_takes_less_than_half_of_the_memory():
+    def saved_bytes(model):
+        storages, batch = {}, make_batch("llama", 0, words=16 if dist.get_rank() else 128)
+
+        def save(x):
+            storages[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+            return x
+
+        with torch.autograd.graph.saved_tensors_hooks(save, lambda x: x):
+            _kept = model(**batch)
+        dist.all_reduce(total := torch.tensor(sum(storages.values())), dist.ReduceOp.MAX)
+        return total
+
+    patch_model(model := tiny("llama", intermediate_size=128), balance_tokens=True)
+    assert saved_bytes(model) < 0.5 * saved_bytes(tiny("llama", intermediate_size=128))
+
+
+@on_ranks(2)
+@free_exchanges()
+def test_parallel_evaluation():
+    (model, handle), batch = (
+        balanced("qwen2_vl", parallel_evaluation=True),
+        uneven_steps("qwen2_vl", 2)[1][dist.get_rank()],
+    )
+    with torch.no_grad():
+        torch.testing.assert_close(model.eval()(**batch).loss, tiny("qwen2_vl").eval()(**batch).loss)
+    assert handle.tokens.last.items_moved
 
 
 @on_ranks(2)

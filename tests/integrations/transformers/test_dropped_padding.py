@@ -80,6 +80,10 @@ def test_every_batch_gets_the_stock_result(name, attention, more_stock):
     assert ran_stock == (ALWAYS_STOCK | more_stock) & set(batches)
 
 
+def below(event):
+    return [each for child in event.cpu_children for each in (child, *below(child))]
+
+
 def test_padding_is_not_computed_and_documents_share_calls_of_attention():
     model, seen = tiny("llama"), []
     handle = patch_model(model, balance_tokens=True)
@@ -89,6 +93,11 @@ def test_padding_is_not_computed_and_documents_share_calls_of_attention():
     names = [event.name for event in profiled.events()]
     assert seen == [(1, 22)] and handle.tokens.last.padding_dropped == 14
     assert names.count("aten::scaled_dot_product_attention") == 2  # One for each layer.
+    # On a device, these would be host syncs.
+    inside = [
+        event.name for each in profiled.events() if each.name.endswith("tokens.attention") for event in below(each)
+    ]
+    assert inside and not {"aten::item", "aten::nonzero"} & set(inside)
 
 
 def test_a_loss_that_reads_padding_is_noticed():
@@ -141,6 +150,13 @@ def test_evaluation_copies_tuples_and_removal():
     torch.testing.assert_close(hidden, stock.model(**RIGHT)[0] * RIGHT["attention_mask"][..., None])
     handle.remove()
     assert attributes(model) == before
+
+
+def test_a_call_of_the_decoder_alone_warns():
+    handle = patch_model(model := tiny("llava"), balance_tokens=True)
+    with pytest.warns(RuntimeWarning, match="balance_tokens to a call of model.language_model alone"):
+        model.model.language_model(RIGHT["input_ids"])
+    assert handle.calls["balance_tokens"] == 0
 
 
 @pytest.mark.parametrize(

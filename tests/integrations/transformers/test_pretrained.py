@@ -47,6 +47,24 @@ def test_smolvlm_with_a_text_only_rank():
     assert_same_step(output.loss, model, stock_losses[dist.get_rank()], stock)
 
 
+@on_ranks(2)
+def test_smolvlm_with_balanced_tokens():
+    processor = transformers.AutoProcessor.from_pretrained(example.MODEL, size={"longest_edge": example.TILE_PIXELS})
+    stock = transformers.AutoModelForImageTextToText.from_pretrained(example.MODEL, dtype=torch.float32).train()
+    samples = example.drawn_samples(3)
+    batches = [example.encode(processor, samples[1:]), example.encode(processor, samples[1:2])]
+    handle = patch_model(model := copy.deepcopy(stock), balance_tokens=True)
+    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    loss = wrapped(**batches[dist.get_rank()]).loss
+    loss.backward()
+    report = handle.tokens.last
+    assert report.padding_dropped and report.cuts and report.imbalance_after < 1.1 < 2 < report.imbalance_before
+
+    stock_losses = torch.stack([stock(**batch).loss for batch in batches])
+    stock_losses.mean().backward()
+    assert_same_step(loss, model, stock_losses[dist.get_rank()], stock)
+
+
 def check_smollm2(**options):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     stock = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32).train()

@@ -19,6 +19,7 @@ from transformers import Trainer, TrainingArguments
 from pymmperf import loss_denominator, patch_model
 from pymmperf.loss.modes import MODES
 from tests.support.helpers import ROOT
+from tests.support.padded_batches import free_exchanges
 from tests.support.ranks import on_ranks
 from tests.support.stock_models import make_batch, tiny
 from tests.support.stock_reference import assert_same_gradients, ddp, packed, step_loss
@@ -96,6 +97,19 @@ def check_trainer(name, mode, expected, *, gets_trainer, **options):
 def test_the_trainer_accumulates_uneven_labels_in_every_mode():
     for name, mode in zip(("llama", "qwen2", "qwen2_vl", "qwen2_5_vl", "gemma2"), MODES, strict=True):
         check_trainer(name, mode, mode, gets_trainer=True)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("name, mode", [("qwen2_5_vl", "sample_mean"), ("llava", None)])
+@free_exchanges()
+def test_the_trainer_with_balanced_tokens(name, mode):
+    model, samples = tiny(name), samples_of(name, 10)
+    with job() as folder:
+        trainer = make_trainer(model, samples, folder)
+        handle = patch_model(model, balance_tokens=True, loss_mode=mode, trainer=trainer)
+        trainer.train()
+        assert_trained_as(trainer, name, samples, mode or "token_mean")
+    assert handle.calls["balance_tokens"] == 5 and handle.tokens.total.cuts
 
 
 @on_ranks(2)
