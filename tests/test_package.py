@@ -35,7 +35,7 @@ def test_the_public_names():
         *("causal_lm_loss", "loss_denominator", "SequenceSharding", "shard_batch", "ulysses_attention"),
         *("SampleBalancer", "find_documents", "Documents"),
         *("register_family", "ModelFamily", "Tower", "Modality"),
-        *("Denominator", "EncoderBalancer", "Joined", "Layout", "PatchHandle"),
+        *("Denominator", "EncoderBalancer", "Joined", "Layout", "PatchHandle", "TokenReport"),
     }
 
 
