@@ -115,7 +115,7 @@ class PackedDecoder:
             packed[name] = [x.squeeze(0) for x in rows[index * count : (index + 1) * count]]
             packed[mask_name] = hidden.new_ones(hidden.shape[:2], dtype=torch.bool)
         return packed | {
-            "inputs_embeds": hidden,
+            "inputs_embeds": hidden.clone(),  # For a view, a compiled first layer would need graphs of its own.
             "position_ids": positions.movedim(2, 0) if self._family.position_axes > 1 else positions[..., 0],
             # transformers passes on any 4-D mask as it is, so it builds no dense one. Attention ignores this.
             "attention_mask": hidden.new_zeros(1, 1, 1, 1),

@@ -96,8 +96,13 @@ def test_checkpoint_wrappers(kind):
 @free_exchanges()
 def test_compiled_layers_are_not_compiled_again_for_each_plan():
     (model, handle), graphs, steps = balanced("llama"), [], uneven_steps("llama", 2)
+
+    def backend(graph, _inputs):
+        graphs.append(graph)
+        return graph
+
     for layer in model.model.layers:
-        layer.compile(backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True)
+        layer.compile(backend=backend, dynamic=True)
     wrapped, stock = DistributedDataParallel(model), tiny("llama")
     assert_follows(model, wrapped, stock, steps[:1])
     count = len(graphs)
