@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pymmperf.balance.tokens.attention import Kernel
 from pymmperf.context_parallel.documents import BoolArray, Documents, find_documents
+from pymmperf.integrations.transformers.batch import keeps_all_logits, text_name
 
 
 class NeedsStockDecoder(Exception):
@@ -47,7 +48,7 @@ def find_tokens(
     Raises:
         NeedsStockDecoder: if no list of documents gives the stock result.
     """
-    shape = batch["input_ids" if batch.get("inputs_embeds") is None else "inputs_embeds"].shape[:2]
+    shape = batch[text_name(batch)].shape[:2]
     mask = batch.get("attention_mask")
     is_dense = isinstance(mask, Tensor) and mask.shape[:1] + mask.shape[2:] == (*shape, shape[1]) and kernel != "flash"
     if mask is not None and not is_dense and getattr(mask, "shape", None) != shape:
@@ -67,7 +68,10 @@ def find_tokens(
         raise NeedsStockDecoder("the rows are packed or have holes, and some layers carry their state across those")
 
     is_leading = ~np.logical_or.accumulate(is_real, axis=1)
-    if (labels := next_token_labels(batch)) is not None and labels.numel() == is_real.size:
+    labels = next_token_labels(batch)
+    if labels is not None and not keeps_all_logits(batch) and not is_real.all():
+        raise NeedsStockDecoder("logits_to_keep may match labels with padding")
+    if labels is not None and labels.numel() == is_real.size:
         is_blind = (labels != batch.get("ignore_index", -100)).numpy().reshape(shape) & ~is_real
     else:  # The caller's own loss may predict the first real token.
         is_blind = is_leading & np.pad(is_real[:, 1:], ((0, 0), (0, 1)))

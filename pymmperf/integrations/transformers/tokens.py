@@ -197,10 +197,10 @@ def _format_of(model: Any, family: ModelFamily, inputs: Mapping[str, Any]) -> Ca
 
 def _cache_choices(model: Any, decoder: Any, given: bool | None) -> set[bool]:
     """Whether the stock decoder gets a cache. Both answers are returned where models differ in how they decide."""
-    if decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled():
+    if getattr(decoder, "gradient_checkpointing", False) and decoder.training and torch.is_grad_enabled():
         return {False, bool(given) and model.base_model is not decoder}
-    configured = {getattr(config, "use_cache", decoder.config.use_cache) for config in (model.config, decoder.config)}
-    return set(map(bool, configured if given is None else [given]))
+    inner = getattr(decoder.config, "use_cache", False)
+    return {bool(inner), bool(getattr(model.config, "use_cache", inner))} if given is None else {bool(given)}
 
 
 def _check_positions(positions: Any, shape: torch.Size, axes: int) -> None:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from pymmperf import ModelFamily, loss_denominator, patch_model, register_family
@@ -142,16 +142,22 @@ def test_parallel_evaluation():
 
 
 @on_ranks(2)
+@pytest.mark.parametrize("is_sharded", [False, True])
 @free_exchanges()
-def test_autocast():
+def test_autocast_and_mixed_precision(is_sharded):
     (model, handle), stock, batches = balanced("qwen2_5_vl"), tiny("qwen2_5_vl"), uneven_steps("qwen2_5_vl", 2)[0]
-    wrapped = ddp(model)
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    wrapped = shard_by_block(model, mp_policy=policy) if is_sharded else ddp(model)
     with torch.autocast("cpu", torch.bfloat16):
         loss, losses = wrapped(**batches[dist.get_rank()]).loss, torch.stack([stock(**x).loss for x in batches])
     (loss + losses.mean()).backward()
     torch.testing.assert_close(loss, losses[dist.get_rank()], rtol=0.01, atol=0)
     ours, theirs = (torch.cat([x.flatten() for x in gradients(each).values()]) for each in (model, stock))
-    assert (ours - theirs).norm() < 0.03 * theirs.norm() and handle.tokens.last.cuts and handle.tokens.last.labels_moved
+    assert (
+        (ours - theirs).norm() < (0.06 if is_sharded else 0.03) * theirs.norm()
+        and handle.tokens.last.cuts
+        and handle.tokens.last.labels_moved
+    )
 
 
 @on_ranks(2)
@@ -287,6 +293,20 @@ def test_a_rank_that_raises_lets_the_others_finish(path):
         else:
             assert model(**steps[1][rank]).loss.isnan()
     assert_follows(model, ddp(model), tiny("qwen3_vl"), steps[:1])
+
+
+@on_ranks(2)
+@free_exchanges()
+def test_a_rank_that_raises_in_its_first_call_while_keys_are_on_their_way():
+    (model, _), rank, steps = balanced("gemma3"), dist.get_rank(), uneven_steps("gemma3", 2)
+    with torch.autocast("cpu", torch.bfloat16):
+        if rank:
+            failing = mock.patch("torch.nn.functional.scaled_dot_product_attention", side_effect=torch.OutOfMemoryError)
+            with failing, pytest.raises(torch.OutOfMemoryError):
+                model(**steps[1][rank])
+        else:
+            assert model(**steps[1][rank]).loss.isnan()
+    assert_follows(model, ddp(model), tiny("gemma3"), steps[:1])
 
 
 @on_ranks(2)

@@ -48,9 +48,10 @@ BATCHES = {
     "blocks": PADDED_PACK | {"attention_mask": additive(BLOCKS)},
     "boolean blocks": PADDED_PACK | {"attention_mask": BLOCKS},
     "two-way blocks": PADDED_PACK | {"attention_mask": additive(BLOCKS | BLOCKS.mT)},
+    "the last logits": RIGHT | {"logits_to_keep": 3, "shift_labels": RIGHT["input_ids"][:, -3:].clone()},
     "not causal": RIGHT | {"is_causal": False},
 }
-ALWAYS_STOCK = {"labels on padding", "two-way blocks", "not causal"}
+ALWAYS_STOCK = {"labels on padding", "two-way blocks", "the last logits", "not causal"}
 
 
 @pytest.mark.parametrize(
