@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile
 CXX_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.asc')
 ASCEND_VENV ?= .venv-ascend
+OLDER ?= 4.57.0 5.6.0
 # Otherwise every process that a test starts would compile torch's Python sources anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -15,7 +16,7 @@ QUICK_TESTS = $(addprefix tests/, ops/test_segments.py ops/test_zigzag.py ops/te
 	integrations/transformers/test_patch_model.py integrations/transformers/test_trainer.py \
 	test_training_step.py test_docs.py test_docstrings.py test_package.py)
 
-.PHONY: demo test test-quick test-ascend test-cuda test-pretrained test-sanitized test-installs test-aarch64 soak bench lint format native
+.PHONY: demo test test-quick test-ascend test-cuda test-older test-pretrained test-sanitized test-installs test-aarch64 soak bench lint format native
 
 demo: native
 	$(BIN)/python examples/train_vlm.py $(ARGS)
@@ -32,6 +33,11 @@ test-ascend: $(ASCEND_VENV)/installed
 
 test-cuda: $(VENV)/triton-installed native
 	PYTHONPATH=$(abspath $(VENV))/triton-site $(BIN)/python -m pytest tests/cuda $(ARGS)
+
+# The pytest plugin of the pinned huggingface_hub is missing from the older ones that hide it.
+test-older: $(OLDER:%=$(VENV)/transformers-%-installed) native
+	for release in $(OLDER); do PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV))/transformers-$$release-site \
+		$(BIN)/python -m pytest tests/older $(ARGS) || exit; done
 
 test-pretrained: $(VENV)/dev-installed native
 	$(BIN)/python -m pytest -m pretrained tests/integrations/transformers/test_pretrained.py $(ARGS)
@@ -86,4 +92,9 @@ $(ASCEND_VENV)/installed: requirements-ascend.txt pyproject.toml
 $(VENV)/triton-installed: requirements-cuda.txt $(VENV)/dev-installed
 	rm -rf $(VENV)/triton-site
 	$(INSTALL) --no-deps --target $(VENV)/triton-site -r requirements-cuda.txt
+	touch $@
+
+$(VENV)/transformers-%-installed: tests/older/transformers-%.txt $(VENV)/dev-installed
+	rm -rf $(VENV)/transformers-$*-site
+	$(INSTALL) --no-deps --target $(VENV)/transformers-$*-site -r $<
 	touch $@

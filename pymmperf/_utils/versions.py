@@ -1,11 +1,13 @@
 """Every private or version-dependent access to torch and transformers. Each has a test that fails when it moves."""
 
+import importlib.util
 import inspect
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -24,6 +26,8 @@ LOSS_FUNCTION = "_loss_function"
 """Where a transformers model keeps a `loss_function` that has been set on it."""
 ORIGINAL_FORWARD = "_original_forward"
 """Where accelerate keeps a model's `forward` once it has wrapped that for mixed precision."""
+ACCUMULATION_STEPS = "current_gradient_accumulation_steps"
+"""The attribute of a Trainer that holds the number of micro-batches in the running step."""
 
 
 def is_compiler_imported() -> bool:
@@ -174,3 +178,66 @@ def lower_right_causal_bias(queries: int, keys: int) -> Tensor:
     bias: Any = torch.empty(0).as_subclass(CausalBias)
     bias.variant, bias.seq_len_q, bias.seq_len_kv = CausalVariant.LOWER_RIGHT, queries, keys
     return bias
+
+
+def transformers_release() -> str:
+    import transformers
+
+    return f"transformers {transformers.__version__}"
+
+
+def base_model_of(model: Any) -> Any:
+    """In 4.57, some multimodal models name themselves as their base model, though they have one."""
+    inner = getattr(model, "model", None)
+    return inner if model.base_model_prefix == "" and hasattr(inner, "base_model_prefix") else model.base_model
+
+
+def can_look_up_attention() -> bool:
+    from transformers import modeling_utils
+
+    return hasattr(getattr(modeling_utils, "ALL_ATTENTION_FUNCTIONS", None), "get_interface")
+
+
+def takes_return_dict(method: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(method).parameters.values()
+    return any(each.name == "return_dict" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def hook_before_checkpointing(layer: Any, hook: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Register a forward pre-hook with keywords whose results, and not the hook itself, are used in recomputation.
+
+    Older releases checkpoint a layer's whole `__call__`, which would run again after the hook has been removed.
+    """
+    stock: Any = vars(layer).get("_gradient_checkpointing_func")
+    wraps_call = stock is not None and type(layer).__call__ is not nn.Module.__call__
+    if not (wraps_call and layer.gradient_checkpointing and layer.training):
+        return layer.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+
+    def checkpoint(call: "partial[Any]", *args: Any) -> Any:
+        args, kwargs = hook(layer, args, call.keywords)
+        return stock(partial(call.func, **kwargs), *args)
+
+    return Override(layer, "_gradient_checkpointing_func", checkpoint)
+
+
+def fixed_loss_divisor(trainer: Any) -> str | None:
+    """The attribute by which the trainer divides each loss whatever `loss_is_scaled_for_ga` says, if there is one.
+
+    This reads the method, since a subclass may bring an older release's `training_step` to a newer one.
+    """
+    steps = (inspect.unwrap(vars(kind).get("training_step", len)) for kind in type(trainer).__mro__)
+    names = (step.__code__.co_names for step in steps if inspect.isfunction(step))
+    read = next((each for each in names if "compute_loss" in each), ())
+    divisors = (name for name in (ACCUMULATION_STEPS, "gradient_accumulation_steps") if name in read)
+    return None if "loss_is_scaled_for_ga" in read else next(divisors, None)
+
+
+@cache
+def trainer_counts_first_labels() -> bool:
+    """Whether Trainer's count includes each row's first label, which no token predicts, and ignores `shift_labels`.
+
+    This reads the source, because importing Trainer takes seconds and the caller may never use one.
+    """
+    spec: Any = importlib.util.find_spec("transformers.trainer")
+    source = spec.loader.get_source(spec.name)
+    return source is None or "_loss_shifts_labels" not in source

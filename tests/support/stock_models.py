@@ -13,6 +13,7 @@ from tests.support import tiny_qwen
 from tests.support.tiny_qwen import IMAGE, VIDEO, VOCABULARY
 
 AUDIO, AUDIO_START, VISION_START, WORDS, MELS = 99, 96, 95, 90, 4
+IS_4 = transformers.__version__.startswith("4.")  # Only in `make test-older`.
 
 _TEXT = {
     "vocab_size": VOCABULARY,
@@ -27,6 +28,8 @@ _TEXT = {
     "pad_token_id": None,
 }
 _MROPE = {**_TEXT, "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}}
+if IS_4:
+    _MROPE["rope_scaling"] = _MROPE.pop("rope_parameters")
 _PATCHES = {"depth": 2, "num_heads": 2, "patch_size": 2, "initializer_range": 0.2}
 _MERGED = {**_PATCHES, "hidden_size": 16, "intermediate_size": 16, "out_hidden_size": 24}
 _TILES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -161,7 +164,7 @@ def make_batch(name, seed, images=0, videos=0, clips=0, words=5):
         batch |= {"attention_mask": torch.ones_like(ids)} | (
             {"video_second_per_grid": torch.ones(videos)} if videos else {}
         )
-    elif name in QWEN_VL:
+    elif name in QWEN_VL and not IS_4:
         batch["mm_token_type_ids"] = ((ids == IMAGE) + 2 * (ids == VIDEO)).int()
     return {**batch, "input_ids": ids, "labels": ids.masked_fill(ids >= WORDS, -100)}
 

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from pymmperf._utils.eager import is_recomputing, profiled, run_eagerly
+from pymmperf._utils.versions import base_model_of
 from pymmperf.balance.encoder.fsdp import has_own_collectives
 from pymmperf.context_parallel.documents import DOCUMENT_FIELDS
 from pymmperf.distributed.groups import SOLO
@@ -145,7 +146,7 @@ class ModelCall:
             return args, kwargs | {KEYWORD: self}
 
         decoders = [] if self.decoder is None else [resolve(self._model, self._family.decoder)]
-        for module in {self._model.base_model, *decoders} - {self._model}:
+        for module in {base_model_of(self._model), *decoders} - {self._model}:
             stack.enter_context(module.register_forward_pre_hook(add_keyword, prepend=True, with_kwargs=True))
         if encoders is not None:
             encoders.enter(stack)

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from pymmperf._utils.eager import profiled, run_eagerly
+from pymmperf._utils.versions import hook_before_checkpointing
 from pymmperf.context_parallel.sharding import SequenceSharding
 from pymmperf.distributed.metadata import Metadata
 from pymmperf.integrations.transformers import attention
@@ -52,7 +53,7 @@ class ShardedDecoder:
         with ExitStack() as stack:
             for index, layer in enumerate(decoder.layers):
                 hook = partial(self._before_layer, index == 0, tables)
-                stack.enter_context(layer.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
+                stack.enter_context(hook_before_checkpointing(layer, hook))
             output = forward(*args, **kwargs | self._shard_marked_rows(kwargs))
         return self._gather(decoder, output)
 

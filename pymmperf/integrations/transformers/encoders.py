@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from pymmperf._utils.eager import run_eagerly
 from pymmperf._utils.overrides import Override
 from pymmperf._utils.tree import tensors_in
+from pymmperf._utils.versions import takes_return_dict
 from pymmperf.balance.encoder.arguments import Arguments, Parameters
 from pymmperf.balance.encoder.dummy import run_dummy
 from pymmperf.balance.encoder.inputs import item_table
@@ -195,8 +196,9 @@ class EncoderPass:
         device = (self._inputs["inputs_embeds"] if text is None else text).device
         item = {name: x.to(device) for name, x in tower.blank.items()}
         options = {name: self._inputs[name] for name in tower.options if self._inputs.get(name) is not None}
+        features = resolve(self._model, tower.features)
         with Override(self, "_is_dummy", True):
-            output = resolve(self._model, tower.features)(**item, **options, return_dict=True)
+            output = features(**item, **options, **({"return_dict": True} if takes_return_dict(features) else {}))
         # Keep only what the model would go on to use: FSDP2 needs the same backward pass on every rank.
         if tower.projector is not None and getattr(output, "pooler_output", None) is not None:
             output = output.pooler_output

@@ -10,7 +10,7 @@ from torch import nn
 
 from pymmperf._utils.eager import is_recomputing
 from pymmperf._utils.overrides import Override
-from pymmperf._utils.versions import is_inside_ddp_join
+from pymmperf._utils.versions import base_model_of, is_inside_ddp_join
 from pymmperf.balance.encoder.arguments import innermost_module, positional_names
 from pymmperf.balance.report import BalanceReport
 from pymmperf.balance.tokens.report import TokenReports
@@ -92,7 +92,7 @@ class PatchHandle:
         def part_of(module: nn.Module) -> PartForward:
             return parts.setdefault(module, PartForward(module))
 
-        base = innermost_module(model.base_model)
+        base = innermost_module(base_model_of(model))
         if base is not model:
             part_of(base).is_base = True
         encoders = [] if self._features.encoders is None else [resolve(model, each.encoder) for each in family.towers]

@@ -13,15 +13,16 @@ from pymmperf.distributed.metadata import all_gather_metadata
 from pymmperf.integrations.transformers.batch import has_stock_loss
 from pymmperf.integrations.transformers.call import Features
 from pymmperf.integrations.transformers.encoders import EncoderCallSync
-from pymmperf.integrations.transformers.family import ModelFamily, resolve
+from pymmperf.integrations.transformers.family import ModelFamily
 from pymmperf.integrations.transformers.forward import runs_forward_of
 from pymmperf.integrations.transformers.handle import PatchHandle, remove_patch
 from pymmperf.integrations.transformers.loss import LossOptions, why_not_fused
 from pymmperf.integrations.transformers.probe import why_not_fused_by_trial
 from pymmperf.integrations.transformers.ranks import Ranks
 from pymmperf.integrations.transformers.registry import find_model
+from pymmperf.integrations.transformers.releases import check_paths, without_unsupported
 from pymmperf.integrations.transformers.tokens import TokenBalancer, why_not_balanced
-from pymmperf.integrations.transformers.trainer import check_trainer
+from pymmperf.integrations.transformers.trainer import check_trainer, correct_label_counts
 from pymmperf.loss.modes import MODES, LossMode
 from pymmperf.ops.checks import as_int, check_choice
 
@@ -82,7 +83,8 @@ def patch_model(
 
     Raises:
         TypeError, ValueError: if an option is wrong or differs between ranks; on all ranks, if they communicate.
-        NotImplementedError: for `cp_group` with a model that is not known to allow it.
+        NotImplementedError: for `cp_group` with a model that is not known to allow it, and for `cp_group` or
+            `trainer` on a release of transformers that does not.
 
     Example:
         >>> import transformers
@@ -114,6 +116,10 @@ def patch_model(
             check_trainer(trainer, target, loss_mode)
         if cp_group is not None:
             resolve_group(cp_group, "cp_group")
+        family, refused = without_unsupported(target, stock_class, family)
+        balances = balances and "balance_encoder" not in refused
+        if cp_group is not None and "context_parallel" in refused:
+            raise NotImplementedError(f"{name} cannot run with cp_group: {refused['context_parallel']}")
         if cp_group is not None and not family.context_parallel:
             raise NotImplementedError(
                 f"{name} is not known to mix tokens in attention alone, which context parallelism needs; "
@@ -124,10 +130,11 @@ def patch_model(
                 "balance_tokens does not combine with cp_group, whose ranks share one batch; "
                 "leave cp_group out, since balance_tokens spreads long samples over dp_group by itself"
             )
-        _check_paths(target, family)
+        check_paths(target, family)
         metadata.same = {
             "balance_encoder": balances,
             "balance_tokens": bool(balance_tokens),
+            "support for balance_tokens": bool(balance_tokens and family.balance_tokens),
             "fuse_loss": bool(fuse_loss),
             "loss_mode": loss_mode,
             "giving a trainer with loss_mode": trainer is not None and loss_mode is not None,
@@ -142,13 +149,15 @@ def patch_model(
         encoders = EncoderCallSync(target, family, ranks.placement(np.concatenate(metadata.all_sizes)), ranks.all)
 
     skipped, is_surprise = {}, described is None
-    if balance_encoder and not family.towers and (configs := _encoder_configs(target.config)):
+    if balance_encoder and "balance_encoder" in refused:
+        skipped["balance_encoder"], is_surprise = refused["balance_encoder"], has_peers
+    elif balance_encoder and not family.towers and (configs := _encoder_configs(target.config)):
         skipped["balance_encoder"] = f"no family describes its {' and '.join(configs)}"
         is_surprise = True
     elif balances and encoders is None:
         skipped["balance_encoder"] = "there is no other rank to share with"
     tokens = None
-    if balance_tokens and (reason := why_not_balanced(target, family)) is not None:
+    if balance_tokens and (reason := refused.get("balance_tokens") or why_not_balanced(target, family)) is not None:
         skipped["balance_tokens"], is_surprise = reason, True
     elif balance_tokens:
         tokens = TokenBalancer(target, family)
@@ -173,21 +182,12 @@ def patch_model(
         ranks, encoders, fuses, loss, bool(parallel_evaluation), applied, skipped, bool(parallel_encoder_calls), tokens
     )
     handle = PatchHandle(target, stock_class, family, features, trainer)
+    if loss_mode == "token_mean" and trainer is None:
+        correct_label_counts()
     if is_surprise:
         knows = "does not know" if described is None else "knows only part of"
         warnings.warn(f"patch_model {knows} {handle}.", RuntimeWarning, stacklevel=2)
     return handle
-
-
-def _check_paths(model: Any, family: ModelFamily) -> None:
-    """Now, rather than on the one rank that first needs them."""
-    paths = [family.decoder] if family.towers else []
-    if family.context_parallel or family.balance_tokens:
-        paths.append(f"{family.decoder}.layers")
-    for tower in family.towers:
-        paths += [tower.encoder, tower.features, *tower.unused, *filter(None, [tower.projector])]
-    for path in paths:
-        resolve(model, path)
 
 
 def _encoder_configs(config: Any) -> list[str]:

@@ -59,6 +59,10 @@ def register_family(model_class: type, family: Description) -> None:
     _registered[model_class] = family
 
 
+def is_built_in(stock_class: type) -> bool:
+    return stock_class not in _registered and _description_of(stock_class) is not None
+
+
 class Found(NamedTuple):
     model: Any
     stock_class: Any

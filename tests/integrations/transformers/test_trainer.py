@@ -2,95 +2,23 @@
 
 import copy
 import inspect
-import os
 import pickle
-import shutil
-import tempfile
-from contextlib import contextmanager
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from accelerate.state import AcceleratorState, PartialState
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer
 
 from pymmperf import loss_denominator, patch_model
+from pymmperf._utils.versions import fixed_loss_divisor, trainer_counts_first_labels
 from pymmperf.loss.modes import MODES
 from tests.support.helpers import ROOT
 from tests.support.padded_batches import free_exchanges
 from tests.support.ranks import on_ranks
 from tests.support.stock_models import make_batch, tiny
 from tests.support.stock_reference import assert_same_gradients, ddp, packed, step_loss
-
-RATE = 0.05
-# The numbers of labels differ between all samples, and the first has no image.
-CONTENTS = [{"words": 1}, {"images": 3, "words": 9}, {"videos": 1, "words": 2}, {"images": 1, "words": 14}]
-
-
-def samples_of(name, count):
-    return [make_batch(name, seed, **CONTENTS[seed % 4]) for seed in range(count)]
-
-
-@contextmanager
-def job():
-    """A folder that all ranks share, and the environment that a launcher would have set."""
-    ranks, rank = (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
-    folder = [tempfile.mkdtemp() if rank == 0 else None]
-    launched = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "RANK": rank, "LOCAL_RANK": rank}
-    if ranks > 1:
-        dist.broadcast_object_list(folder)
-    with mock.patch.dict(os.environ, {name: str(value) for name, value in launched.items() if ranks > 1}):
-        try:
-            yield folder[0]
-        finally:
-            AcceleratorState._reset_state()
-            PartialState._reset_state()
-    if ranks > 1:
-        dist.barrier()
-    if rank == 0:
-        shutil.rmtree(folder[0])
-
-
-def make_trainer(model, samples, folder, compute_metrics=None, **options):
-    """Plain SGD on the samples in their order, one to a micro-batch and two micro-batches to a step."""
-    defaults = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0}
-    defaults |= {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1, "gradient_accumulation_steps": 2}
-    defaults |= {"train_sampling_strategy": "sequential", "num_train_epochs": 1, "save_strategy": "no"}
-    defaults |= {"logging_steps": 1, "disable_tqdm": True, "ddp_find_unused_parameters": False, "use_cpu": True}
-    arguments = TrainingArguments(folder, remove_unused_columns=False, **defaults | options)
-    return Trainer(model, arguments, lambda batch: batch[0], samples, compute_metrics=compute_metrics)
-
-
-def logged_losses(trainer):
-    return torch.tensor([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
-
-
-def assert_trained_as(trainer, name, samples, mode):
-    ranks, stock, losses = trainer.args.world_size, tiny(name), []
-    optimizer = torch.optim.SGD(stock.parameters(), lr=RATE)
-    for start in range(0, len(samples), 2 * ranks):
-        step = samples[start : start + 2 * ranks]
-        losses.append(step_loss(stock, [[[sample] for sample in step[rank::ranks]] for rank in range(ranks)], mode))
-        losses[-1].backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    torch.testing.assert_close(logged_losses(trainer), torch.stack(losses).detach(), rtol=1e-4, atol=1e-4)
-    torch.testing.assert_close(trainer.model.state_dict(), stock.state_dict(), rtol=1e-4, atol=1e-4)
-
-
-def check_trainer(name, mode, expected, *, gets_trainer, **options):
-    ranks = dist.get_world_size() if dist.is_initialized() else 1
-    model, samples = tiny(name), samples_of(name, 3 * ranks)  # The last step has one micro-batch.
-    with job() as folder:
-        if not gets_trainer:
-            patch_model(model, loss_mode=mode)
-        trainer = make_trainer(model, samples, folder, **options)
-        if gets_trainer:
-            patch_model(model, loss_mode=mode, trainer=trainer)
-        trainer.train()
-        assert_trained_as(trainer, name, samples, expected)
+from tests.support.stock_trainer import assert_trained_as, check_trainer, job, logged_losses, make_trainer, samples_of
 
 
 @on_ranks(2)
@@ -297,3 +225,47 @@ def test_micro_batches_of_one_and_nine_labels_give_the_gradient_of_ten():
     step_loss(stock, [[samples]], "token_mean").backward()
     assert denominator == 10
     assert_same_gradients(model, stock)
+
+
+class AlwaysDividing(Trainer):
+    """Like the Trainer of transformers 5.6, it does not ask whether the loss is scaled already."""
+
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = self.compute_loss(model.train(), inputs, num_items_in_batch=num_items_in_batch)
+        loss = loss / self.current_gradient_accumulation_steps
+        loss.backward()
+        return loss.detach()
+
+
+@on_ranks(1, 2)
+def test_a_trainer_that_always_divides_by_its_micro_batches():
+    for index, mode in enumerate(MODES):
+        options = {"kind": AlwaysDividing, "average_tokens_across_devices": index % 2 == 0}
+        check_trainer("llama", mode, mode, gets_trainer=True, **options)
+
+
+def test_a_dividing_trainer_still_knows_its_micro_batches_and_is_restored():
+    model, counts = tiny("llama"), []
+    with job() as folder:
+        trainer = make_trainer(model, samples_of("llama", 3), folder, kind=AlwaysDividing)
+        model.register_forward_pre_hook(lambda *_: counts.append(trainer.current_gradient_accumulation_steps))
+        handle = patch_model(model, loss_mode="token_sum", trainer=trainer)
+        trainer.train()
+        handle.remove()
+    assert counts == [2, 2, 1] and not {"training_step", "compute_loss"} & vars(trainer).keys()
+
+
+def test_a_trainer_that_divides_by_its_argument_is_refused():
+    class Ancient(Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            return self.compute_loss(model, inputs) / self.args.gradient_accumulation_steps
+
+    with job() as folder, pytest.raises(NotImplementedError, match=r"Ancient on transformers 5\.\d+"):
+        trainer = make_trainer(tiny("llama"), [], folder, kind=Ancient)
+        patch_model(trainer.model, loss_mode="token_mean", trainer=trainer)
+
+
+def test_the_pinned_trainer_needs_no_correction():
+    with job() as folder:
+        assert fixed_loss_divisor(make_trainer(tiny("llama"), [], folder)) is None
+    assert not trainer_counts_first_labels()
