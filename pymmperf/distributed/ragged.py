@@ -27,7 +27,13 @@ from pymmperf.ops.segments import as_fill, take_segments
 
 
 class Joined(NamedTuple):
-    """The result of `ragged_all_gather`."""
+    """The result of `ragged_all_gather`.
+
+    Example:
+        >>> tensor, lengths, widths = pymmperf.ragged_all_gather(torch.ones(3, 2))
+        >>> tensor.shape, lengths, widths
+        (torch.Size([3, 2]), [3], None)
+    """
 
     tensor: Tensor
     lengths: list[int]

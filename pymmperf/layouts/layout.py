@@ -52,6 +52,13 @@ class Layout:
     Attributes:
         tp, cp, pp, dp: the sizes.
         ranks: [pp, dp, cp, tp], the global ranks.
+
+    Example:
+        >>> dist = torch.distributed
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> layout = pymmperf.ModuleLayouts({"text_decoder": {}}).decoder
+        >>> layout.dp, layout.rank("dp"), layout.group("dp_cp").size()
+        (1, 0, 1)
     """
 
     def __init__(self, name: str, ranks: IntArray, alone: dist.ProcessGroup, given: object) -> None:

@@ -15,7 +15,13 @@ from pymmperf.ops.checks import IntArray, Integers, as_int, check_choice
 
 
 class Denominator(float):
-    """The result of `loss_denominator`. It remembers what it counted, so that another kind of loss can refuse it."""
+    """The result of `loss_denominator`. It remembers what it counted, so that another kind of loss can refuse it.
+
+    Example:
+        >>> denominator = pymmperf.loss_denominator([torch.ones(2, 3).long()], mode="sample_mean")
+        >>> denominator, denominator.mode, denominator.is_packed
+        (2.0, 'sample_mean', False)
+    """
 
     mode: LossMode
     is_packed: bool
