@@ -45,7 +45,9 @@ class Program:
 
     def _compile(self, source, folder, *flags):
         target = folder / f"{source.name}.o"
-        subprocess.run(["g++", *self._flags, *flags, "-x", "c++", "-c", source, "-o", target], check=True)
+        text = subprocess.check_output(["sed", "-E", "-f", HERE / "model/launches.sed", source])
+        command = ["g++", *self._flags, *flags, "-iquote", source.parent, "-x", "c++", "-c", "-", "-o", target]
+        subprocess.run(command, input=text, check=True)
         return target
 
     def _link(self, objects, path):

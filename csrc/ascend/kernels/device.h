@@ -1,16 +1,8 @@
-// What all kernels need of AscendC: launching, ordering pipes and moving bytes.
+// What all kernels need of AscendC: ordering pipes and moving bytes.
 #pragma once
 
 #include "kernel_operator.h"
 #include "launchers.h"
-
-// A macro, because only Huawei's compiler can parse a launch. Its second argument is a pointer in CANN 8.5
-// and a size in 9.1; a literal 0 is right for both.
-#ifndef PYMMPERF_LAUNCH
-// clang-format off
-#define PYMMPERF_LAUNCH(kernel, cores, stream, ...) kernel<<<cores, 0, stream>>>(__VA_ARGS__)
-// clang-format on
-#endif
 
 namespace pymmperf::ascend {
 

@@ -56,6 +56,7 @@ struct Floats {
 
 class FloatBuffer {
  public:
+  __aicore__ inline FloatBuffer() {}
   __aicore__ inline void reserve(AscendC::TPipe& pipe, int32_t count) {
     pipe.InitBuffer(buffer_, count * sizeof(float));
   }
@@ -69,6 +70,7 @@ class FloatBuffer {
 template <class T>
 class Reader {
  public:
+  __aicore__ inline Reader() {}
   __aicore__ inline void reserve(AscendC::TPipe& pipe, int32_t count) {
     pipe.InitBuffer(queue_, kBuffers, count * sizeof(T));
   }
@@ -98,6 +100,7 @@ class Reader {
 template <class T>
 class Writer {
  public:
+  __aicore__ inline Writer() {}
   __aicore__ inline void reserve(AscendC::TPipe& pipe, int32_t count) {
     pipe.InitBuffer(queue_, kBuffers, count * sizeof(T));
   }

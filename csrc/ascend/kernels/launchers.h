@@ -4,6 +4,7 @@
 
 #include "../../core/ascend_tiles.h"
 
+// The second argument of a launch is a pointer in CANN 8.5 and a size in 9.1. A literal 0 is right for both.
 #define PYMMPERF_LAUNCHER extern "C" __attribute__((visibility("default"))) void
 
 PYMMPERF_LAUNCHER pymmperf_copy_segments(void* stream, uint8_t* source, uint8_t* pieces, uint8_t* target,

@@ -90,6 +90,7 @@ __aicore__ inline void tanh_in_place(const Floats& x, const Floats& square, cons
 // A reduction instruction takes seven times as long as an addition, so the operand is first folded in halves.
 class Reducer {
  public:
+  __aicore__ inline Reducer() {}
   __aicore__ inline void reserve(AscendC::TPipe& pipe, int32_t count) {
     work_.reserve(pipe, 2 * (count / kLanes + 1));
     result_.reserve(pipe, kBlockBytes / sizeof(float));

@@ -8,7 +8,8 @@
 #define __global__
 #define __vector__
 #define __gm__
-#define PYMMPERF_LAUNCH(kernel, cores, stream, ...) \
+// launches.sed puts this in place of each launch.
+#define MODEL_LAUNCH(kernel, cores, stream, ...) \
   model::launch_call(cores, stream, [&] { kernel(__VA_ARGS__); })
 
 // Without arithmetic, which the scalar pipe does not have for them.
