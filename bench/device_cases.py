@@ -72,7 +72,17 @@ def _copy_case(device: torch.device, shape: CopyShape) -> Case:
             if not torch.equal(ours(), result):
                 raise RuntimeError(f"{shape.name}: the {backend} back end differs from plain torch")
     contenders = {**on_both_backends(ours), "plain torch": plain, COPY_BASELINE: result.clone}
+    if device.type == "cuda":
+        contenders["native, new table"] = partial(_with_a_new_table, ours)
     return Case(contenders, COPY_BASELINE, rounds=7, facts={"bytes read and written": 2 * result.nbytes})
+
+
+def _with_a_new_table(copy: Callable[[], Tensor]) -> Tensor:
+    """A GPU keeps the tables of recent copies, which does not help where the lengths change with every batch."""
+    from pymmperf.backend.cuda import segments
+
+    segments._plan.cache_clear()
+    return copy()
 
 
 def _three_products(states: Tensor, weight: Tensor) -> Callable[[], object]:

@@ -5,11 +5,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
+from typing import Literal
 
 import torch
 
 from pymmperf.backend import accelerators, loader
-from pymmperf.backend.kernels import Kernels
+from pymmperf.backend.kernels import OPS, Kernels, Op
 from pymmperf.backend.library import NativeUnavailableError
 
 _NAMES = ("auto", "native", "python")
@@ -25,12 +26,23 @@ def check_name(name: str, argument: str) -> None:
         raise ValueError(f"{argument} must be 'auto', 'native' or 'python', got {name!r}")
 
 
-def set_backend(name: str) -> None:
-    """Choose the back end for the whole process.
+def set_backend(name: Literal["auto", "native", "python"]) -> None:
+    """Choose the back end for the whole process. Makes no collective, and the ranks of a job may choose differently.
 
-    "native" raises where the native ops cannot run, and "python" never compiles anything. "auto" uses the native
-    ops where it can, on an accelerator only once `pymmperf selftest` has passed, and otherwise warns once.
     A backward pass uses the back end of its forward pass.
+
+    Args:
+        name: "native" raises where the native ops cannot run, and "python" never compiles anything. "auto" uses the
+            native ops where it can, and otherwise warns once. On a GPU it first checks each op's kernels for a few
+            seconds, once for each machine. On an NPU it needs a passed `pymmperf selftest`.
+
+    Raises:
+        ValueError: for any other name.
+
+    Example:
+        >>> pymmperf.set_backend("native")
+        >>> pymmperf.active_backend()
+        'native'
     """
     global _requested
     check_name(name, "the backend name")
@@ -38,8 +50,17 @@ def set_backend(name: str) -> None:
 
 
 @contextmanager
-def use_backend(name: str) -> Iterator[None]:
-    """`set_backend` for the length of a `with` block. It affects every thread."""
+def use_backend(name: Literal["auto", "native", "python"]) -> Iterator[None]:
+    """`set_backend` for the length of a `with` block. It affects every thread, and makes no collective.
+
+    Raises:
+        ValueError: for an unknown name, when the block is entered.
+
+    Example:
+        >>> with pymmperf.use_backend("python"):
+        ...     pymmperf.active_backend()
+        'python'
+    """
     global _requested
     previous = _requested
     set_backend(name)
@@ -49,13 +70,26 @@ def use_backend(name: str) -> Iterator[None]:
         _requested = previous
 
 
-def active_backend(device: str | torch.device = "cpu") -> str:
-    """Whether ops on `device` run as "native" or "python" now. Builds the native library if that is needed."""
+def active_backend(device: str | torch.device = "cpu") -> Literal["native", "python"]:
+    """Say which back end runs the ops on `device` now. Builds and checks the kernels if need be; no collective.
+
+    Returns:
+        "native" if every op is native there, and "python" if any uses the fallback.
+
+    Raises:
+        ValueError: if `device` names no device.
+        RuntimeError: if the flag is "native" and the native ops cannot run there.
+
+    Example:
+        >>> with pymmperf.use_backend("python"):
+        ...     pymmperf.active_backend("cpu")
+        'python'
+    """
     try:
         device = torch.device(device)
     except RuntimeError as error:
         raise ValueError(f"device must name a torch device, got {device!r}") from error
-    return "python" if device_kernels(_requested, device) is None else "native"
+    return "python" if None in [device_kernels(_requested, device, op) for op in OPS] else "native"
 
 
 def requested_backend() -> str:
@@ -75,8 +109,8 @@ def native_module(backend: str) -> ModuleType | None:
         return None
 
 
-def device_kernels(backend: str, device: torch.device, in_float64: bool = False) -> Kernels | None:
-    """The kernels if `backend` means native on `device`, or None for the fallback."""
+def device_kernels(backend: str, device: torch.device, op: Op, in_float64: bool = False) -> Kernels | None:
+    """The kernels if `backend` means native for `op` on `device`, or None for the fallback."""
     if backend == "python":
         return None
     check_name(backend, "PYMMPERF_BACKEND")
@@ -84,8 +118,8 @@ def device_kernels(backend: str, device: torch.device, in_float64: bool = False)
         if device == _CPU:
             return loader.dispatched_kernels(loader.load())
         if device.type == "cpu":  # With an index.
-            return device_kernels(backend, _CPU)
-        kernels = accelerators.load(device, needs_selftest=backend == "auto")
+            return device_kernels(backend, _CPU, op)
+        kernels = accelerators.load(device, op, needs_pass=backend == "auto")
         if in_float64 and not kernels.has_float64:
             raise NativeUnavailableError(f"The {device.type} kernels do not compute in fp64.")
         return kernels

@@ -1,18 +1,17 @@
 """What a back end provides. csrc/ops/schemas.cpp defines what each kernel computes."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+Op = Literal["segments", "loss"]
+"""The kernels of one op are checked and used together, and apart from those of the other."""
+OPS: tuple[Op, ...] = ("segments", "loss")
+
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _SCALABLE = (*FLOATS, torch.complex64, torch.complex128)
-
-
-def multiply_(x: Tensor, factor: Tensor) -> None:
-    # An accelerator would round a factor with no dimensions to the 16 bits of `x`, and so bias all its values.
-    x.mul_(factor if x.is_cpu else factor.reshape(1))
 
 
 class Kernels(NamedTuple):
@@ -23,8 +22,14 @@ class Kernels(NamedTuple):
     softmax_gradient_: Callable[[Tensor, Tensor, Tensor, float], None]
     """(logits, labels, factors, softcap)"""
     has_float64: bool = True
-    scale_: Callable[[Tensor, Tensor], None] = multiply_
-    """(x, factor), for a contiguous `x` and one value beside it. Only for a device on which torch's own is slow."""
+    scale_rows_: Callable[[Tensor, Tensor], None] | None = None
+    """(x, factors), for a contiguous [rows, width] and a factor for each row. Optional."""
+    unnormalized_gradient_: Callable[[Tensor, Tensor], Tensor] | None = None
+    """(logits, labels), in bf16. Optional, and only together with `scale_rows_`.
+
+    Does the work of both softmax kernels in one pass. Overwrites the logits by sum_exp * (softmax - one_hot), and
+    returns the statistics, with a logit at most 20 below the largest as row_max and 0 as the sum of the logits.
+    """
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -1,44 +1,40 @@
-"""The record of a passed selftest, without which "auto" does not use an accelerator's kernels."""
+"""The recorded result of checking one op's kernels. "auto" uses an accelerator's kernels only after a pass."""
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
+from typing import Literal, get_args
 
+from pymmperf.backend.kernels import Op
 from pymmperf.backend.library import NativeUnavailableError, cache_key, cache_root, private_cache_root
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+Result = Literal["passed", "passed the quick check", "failed"]
 
 
-def _path(fingerprint: dict[str, str]) -> Path:
-    return cache_root() / f"selftest-{cache_key(fingerprint)}.json"
+def _path(fingerprint: dict[str, str], op: Op) -> Path:
+    return cache_root() / f"selftest-{cache_key(fingerprint)}-{op}.json"
 
 
-def _record(fingerprint: dict[str, str]) -> dict[str, object]:
-    return {"format_version": FORMAT_VERSION, "passed": fingerprint}
+def _text(fingerprint: dict[str, str], op: Op, result: Result) -> str:
+    record = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint, "op": op, "result": result}
+    return json.dumps(record, indent=2, sort_keys=True) + "\n"
 
 
-def grant(fingerprint: dict[str, str]) -> Path:
+def write(fingerprint: dict[str, str], op: Op, result: Result) -> None:
+    """Publish by renaming, so that many ranks can write at once and no reader sees half a record."""
     private_cache_root()
-    path = _path(fingerprint)
+    path = _path(fingerprint, op)
     unfinished = path.with_suffix(f".{os.urandom(8).hex()}")
-    unfinished.write_text(json.dumps(_record(fingerprint), indent=2) + "\n")
-    return unfinished.replace(path)
+    unfinished.write_text(_text(fingerprint, op, result))
+    unfinished.replace(path)
 
 
-def revoke(fingerprint: dict[str, str]) -> None:
-    _path(fingerprint).unlink(missing_ok=True)
-
-
-def is_granted(fingerprint: dict[str, str]) -> bool:
-    try:
-        return bool(json.loads(_path(fingerprint).read_text()) == _record(fingerprint))
-    except (OSError, ValueError):
-        return False
-
-
-def require(device_type: str, fingerprint: dict[str, str]) -> None:
-    if not is_granted(fingerprint):
-        raise NativeUnavailableError(
-            f"The {device_type} kernels have not passed their selftest with this chip, toolchain and build. "
-            f"Run `pymmperf selftest --device {device_type}` once, and they will be used."
-        )
+def read(fingerprint: dict[str, str], op: Op) -> Result | None:
+    """Return None if there is no readable record."""
+    with suppress(OSError, ValueError, NativeUnavailableError):
+        text = _path(fingerprint, op).read_text()
+        return next((result for result in get_args(Result) if text == _text(fingerprint, op, result)), None)
+    return None

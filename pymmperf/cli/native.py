@@ -10,6 +10,7 @@ import torch
 from pymmperf._utils.text import printable
 from pymmperf.backend import accelerators, flag, library, loader, selftest_record
 from pymmperf.backend.ascend import build as ascend_build
+from pymmperf.backend.kernels import OPS
 from pymmperf.cli.devices import available_accelerators
 
 
@@ -52,13 +53,15 @@ def info() -> None:
 def _show_accelerator(device: torch.device) -> None:
     try:
         fingerprint = accelerators.accelerator(device).fingerprint(device)
-        has_passed = selftest_record.is_granted(fingerprint)
     except library.NativeUnavailableError as error:
         _show(device.type, f"the fallback. {error}")
         return
     _show(device.type, ", ".join(f"{key} {printable(value)}" for key, value in fingerprint.items()))
-    advice = f'not passed; "auto" uses the fallback until `pymmperf selftest --device {device.type}` has'
-    _show(f"{device.type} selftest", "passed" if has_passed else advice)
+    missing = f'not passed; "auto" uses the fallback until `pymmperf selftest --device {device.type}` has'
+    if accelerators.accelerator(device).quick_check:
+        missing = "not checked yet; the first use does that"
+    for op in OPS:
+        _show(f"{device.type} {op}", selftest_record.read(fingerprint, op) or missing)
 
 
 def build() -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from pymmperf.backend.flag import native_module, requested_backend
+from pymmperf.backend.flag import requested_backend
 from pymmperf.backend.kernels import check_scalable
 from pymmperf.ops.checks import as_float, as_int, as_world_size, check_tensor, holds, is_traced, wrap_dim
 from pymmperf.ops.segments import tables
@@ -74,9 +74,10 @@ def _reorder(x: Tensor, rank: int | None, world_size: int, dim: int, scale: floa
             f"x has length {length} along dim {dim}, which is not a multiple of 2 * world_size = {2 * world_size}"
         )
     backend = requested_backend()
-    table = None if traced else _cached_native_table(backend, rank, world_size, length)
-    if table is None:
-        table = _table(traced, backend, rank, world_size, length)
+    key = backend, rank, world_size, length
+    # A tracing mode may have wrapped a kept table.
+    if traced or type(table := _kept_table(*key)) is not Tensor:
+        table = _table(traced, *key)
     rows = length if rank is None else length // world_size
     return copy_segments(x, table, dim, 1, [rows], 0, scale, False, backend)
 
@@ -95,6 +96,5 @@ def _table(traced: bool, backend: str, rank: int | None, world_size: int, length
 
 
 @lru_cache(maxsize=256)
-def _cached_native_table(backend: str, rank: int | None, world_size: int, length: int) -> Tensor | None:
-    # The fallback's tables are not kept: a tracing mode may have wrapped them.
-    return _table(False, backend, rank, world_size, length) if native_module(backend) else None
+def _kept_table(backend: str, rank: int | None, world_size: int, length: int) -> Tensor:
+    return _table(False, backend, rank, world_size, length)

@@ -12,7 +12,7 @@ from sitecustomize import BuiltInOperators, host_view
 from torch.nn.utils.rnn import pad_sequence
 
 import pymmperf
-from pymmperf.backend import library
+from pymmperf.backend import ascend, library
 from pymmperf.backend.ascend import build
 from tests.support.helpers import assert_same_bits
 from tests.support.loss_reference import assert_all_close, exact, loss_and_gradients, problem
@@ -194,6 +194,36 @@ def test_bad_arguments_are_refused_before_a_launch():
         native.softmax_statistics(x.int(), labels.npu(), 0.0)
     with pytest.raises(ValueError, match=r"factors must be a contiguous \[4, 4\]"):
         native.softmax_gradient_(x, labels.npu(), x, 0.0)
+
+
+def test_an_fp64_loss_is_refused_with_the_cause(backend):
+    with pytest.raises(TypeError, match="an NPU has no fp64 matrix product"):
+        loss_and_gradients(pymmperf.linear_cross_entropy, *on_npu(*problem(dtype=torch.float64)))
+
+
+@pytest.mark.parametrize(("version", "is_wide"), [("9.0.0", False), ("9.1.0", True), ("10.0.RC1", True)])
+def test_chunks_are_summed_without_rounding_from_cann_9_1(version, is_wide, monkeypatch):
+    monkeypatch.setattr(ascend.toolkit, "find_cann", lambda _: ascend.toolkit.Cann(None, version))
+    monkeypatch.setattr(ascend, "has_wide_product", ascend.has_wide_product.__wrapped__)
+    inputs = on_npu(*problem((32,), 8, 301, torch.bfloat16, ignored=0))
+    whole, in_chunks = [
+        loss_and_gradients(pymmperf.linear_cross_entropy, *inputs, workspace_bytes=size)[2].cpu()
+        for size in (None, 20_000)
+    ]
+    assert ((whole != in_chunks).float().mean() < 0.05) == is_wide
+
+
+def test_no_uploaded_table_is_captured_in_a_graph(monkeypatch):
+    x = torch.randn(144, 2)
+    moved = x.npu()
+    monkeypatch.setattr(torch.npu, "is_current_stream_capturing", lambda: True)
+    assert torch.equal(pymmperf.take_segments(moved, [1], [2]).cpu(), x[1:3])
+    with pytest.raises(RuntimeError, match="96 runs cannot be captured"):
+        pymmperf.pad_segments(moved, MANY * 2)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", None)
+    with pymmperf.use_backend("auto"):
+        padded = pymmperf.pad_segments(moved, MANY * 2)
+    assert torch.equal(padded.cpu(), pad_sequence(list(x.split(MANY * 2)), batch_first=True))
 
 
 def test_fp64_arithmetic_is_left_to_the_fallback():

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from pymmperf.backend import accelerators, flag, library, selftest_record
+from pymmperf.backend.kernels import OPS
 from pymmperf.cli import devices, main, native, selftest
 from pymmperf.cli.selftest import child, subprocess_runner
 from pymmperf.cli.selftest.device_under_test import DeviceUnderTest
@@ -15,16 +16,27 @@ from pymmperf.cli.selftest.device_under_test import DeviceUnderTest
 CPU, CARD, FINGERPRINT = torch.device("cpu"), torch.device("cuda", 0), {"chip": "imaginary"}
 
 
+def checks_of(kernels):
+    return {name: check for op in OPS for name, check in child.checks_of(op, DeviceUnderTest(CPU, kernels))}
+
+
+def results():
+    return [selftest_record.read(FINGERPRINT, op) for op in OPS]
+
+
+def record_passes():
+    for op in OPS:
+        selftest_record.write(FINGERPRINT, op, "passed")
+
+
 def test_the_cpu_kernels_pass_every_check():
-    checks = dict(child.checks(DeviceUnderTest(CPU, flag.device_kernels("native", CPU))))
+    checks = checks_of(flag.device_kernels("native", CPU, "loss"))
     assert {name: child.outcome(check) for name, check in checks.items()} == dict.fromkeys(checks, ("ok", ""))
 
 
 def test_kernels_without_fp64_are_not_asked_for_it():
-    kernels = flag.device_kernels("native", CPU)
-    every, fewer = [
-        dict(child.checks(DeviceUnderTest(CPU, kernels._replace(has_float64=has)))) for has in (True, False)
-    ]
+    kernels = flag.device_kernels("native", CPU, "loss")
+    every, fewer = [checks_of(kernels._replace(has_float64=has)) for has in (True, False)]
     assert every.keys() - fewer.keys() == {name for name in every if re.search("fp64|16-byte", name)} != set()
 
 
@@ -55,7 +67,7 @@ SABOTAGE = [
     ("softmax: fp32, extreme", "softmax_statistics", lambda good, x, *a: good(x.nan_to_num(0, 1, -torch.inf), *a)),
     ("softmax: bf16, small", "softmax_gradient_", truncating_gradient),
     ("softmax: fp16, small", "softmax_gradient_", overrunning_gradient),
-    ("order", "copy_segments", lambda good, x, *a: good(torch.zeros_like(x), *a)),
+    ("order: segments", "copy_segments", lambda good, x, *a: good(torch.zeros_like(x), *a)),
     (
         "loss: fp32, every",
         "softmax_gradient_",
@@ -66,10 +78,10 @@ SABOTAGE = [
 
 @pytest.mark.parametrize(("check_name", "kernel", "fault"), SABOTAGE)
 def test_a_wrong_value_fails_its_check(check_name, kernel, fault, monkeypatch):
-    good = flag.device_kernels("native", CPU)
+    good = flag.device_kernels("native", CPU, "loss")
     broken = good._replace(**{kernel: lambda *arguments: fault(getattr(good, kernel), *arguments)})
     monkeypatch.setattr(flag.loader, "dispatched_kernels", lambda _: broken)
-    (check,) = [check for name, check in child.checks(DeviceUnderTest(CPU, broken)) if name.startswith(check_name)]
+    (check,) = [check for name, check in checks_of(broken).items() if name.startswith(check_name)]
     verdict, detail = child.outcome(check)
     assert verdict == "FAILED" and re.search("differ from the fallback's|relative error|with a NaN", detail)
 
@@ -105,9 +117,9 @@ import json, os, sys, time
 send = lambda *message: os.write(int(sys.argv[2]), json.dumps(message).encode() + b"\\n")
 open({str(tmp_path / "pid")!r}, "w").write(str(os.getpid()))
 send("fingerprint", {FINGERPRINT})
-send("begin", "build"); {build}
+send("begin", "build", None); {build}
 send("outcome", "ok", "")
-send("begin", "the check"); {check}
+send("begin", "the check", "loss"); {check}
 send("outcome", {verdict!r}, "")
 send("finished"); {end}
 """
@@ -118,7 +130,7 @@ send("finished"); {end}
 
 
 def test_a_pass_is_recorded_however_long_the_build(card, capsys):
-    assert card(build="time.sleep(1)") == 0 and selftest_record.is_granted(FINGERPRINT)
+    assert card(build="time.sleep(1)") == 0 and results() == ["passed"] * 2
     assert "chip imaginary" in capsys.readouterr().out
 
 
@@ -133,9 +145,9 @@ def test_a_pass_is_recorded_however_long_the_build(card, capsys):
         ({"end": "sys.exit(3)"}, "exit (crashed)"),
     ],
 )
-def test_any_failure_is_named_and_revokes_the_record(card, fault, named, capsys, tmp_path):
-    selftest_record.grant(FINGERPRINT)
-    assert card(**fault) == 1 and not selftest_record.is_granted(FINGERPRINT)
+def test_a_wrong_value_fails_its_op_and_a_lost_child_fails_all(card, fault, named, capsys, tmp_path):
+    record_passes()
+    assert card(**fault) == 1 and results() == ["passed" if "verdict" in fault else "failed", "failed"]
     assert named in capsys.readouterr().err
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "pid").read_text()), 0)
@@ -175,15 +187,15 @@ def test_the_default_device_is_an_accelerator_if_there_is_one(monkeypatch):
 
 def test_info_shows_an_accelerator_and_only_build_loads_it(monkeypatch, tmp_path, capsys):
     loaded = []
-    module = SimpleNamespace(fingerprint=lambda _: FINGERPRINT, load=loaded.append)
+    module = SimpleNamespace(fingerprint=lambda _: FINGERPRINT, load=loaded.append, quick_check=None)
     monkeypatch.setattr(native, "available_accelerators", lambda: [CARD])
     monkeypatch.setattr(accelerators, "accelerator", lambda _: module)
     assert main(["build"]) == 0 and loaded.pop() == CARD
 
     monkeypatch.setenv("PYMMPERF_CACHE_DIR", str(tmp_path))
-    assert main(["info"]) == 0 and re.search(r"chip imaginary\ncuda selftest: +not passed", capsys.readouterr().out)
-    selftest_record.grant(FINGERPRINT)
-    assert main(["info"]) == 0 and re.search("cuda selftest: +passed", capsys.readouterr().out) and not loaded
+    assert main(["info"]) == 0 and re.search(r"chip imaginary\ncuda segments: +not passed", capsys.readouterr().out)
+    record_passes()
+    assert main(["info"]) == 0 and re.search("cuda loss: +passed", capsys.readouterr().out) and not loaded
 
     def refuse(_):
         raise library.NativeUnavailableError("The chip is too old.")

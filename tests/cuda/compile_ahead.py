@@ -37,8 +37,9 @@ def launches():
         for cap, suffix in ((0.0, ""), (30.0, " capped")):
             yield f"statistics {name}{suffix}", partial(softmax.statistics, logits, labels, cap)
             yield f"gradient {name}{suffix}", partial(softmax.gradient_, logits, labels, factors, cap)
-        yield f"scale {name}", partial(scale.scale_, logits, torch.ones(()))
+        yield f"scale {name}", partial(scale.scale_rows_, torch.empty(2, 3584, dtype=dtype), torch.ones(2))
         yield f"copy {name} scaled", copy(dtype, 3584, 0.25)
+    yield "unnormalized bf16", partial(softmax.unnormalized_gradient_, torch.empty(2, 151_655).bfloat16(), labels)
     yield "copy aligned", copy(torch.bfloat16, 3584)
     yield "copy aligned integers", copy(torch.int16, 3584)
     yield "copy odd bytes", copy(torch.uint8, 3)

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pymmperf import linear_cross_entropy
-from pymmperf.backend.cuda import softmax
+from pymmperf.backend.cuda import scale, softmax
 from pymmperf.ops.cross_entropy import chunks, default_workspace_bytes, head, small, wide_product
 from tests.support.loss_reference import exact, loss_and_gradients, problem, relative_error
 
@@ -21,12 +21,15 @@ def test_accelerators_have_a_larger_default_workspace():
     assert sizes == [256, 2048]
 
 
-def test_the_heads_gradient_is_rounded_only_once(device, sixteen_bit_products, monkeypatch):
+@pytest.mark.parametrize("has_bias", [True, False], ids=["two passes", "one pass"])
+def test_the_heads_gradient_is_rounded_only_once(device, has_bias, sixteen_bit_products, monkeypatch):
     monkeypatch.setattr(small, "MAX_VALUES", 0)  # On the CPU, one chunk would not go through the loop.
     if not head.has_wide_product(torch.bfloat16, device):
         pytest.skip("this torch cannot add a 16-bit product into fp32")
     inputs = problem((32,), 8, 301, torch.bfloat16, ignored=0)
-    truth, inputs = exact(*inputs)[2], [x.to(device) for x in inputs]
+    hidden, weight, bias, labels = [x.to(device) for x in inputs]
+    truth = exact(*inputs[:2], inputs[2] if has_bias else None, inputs[3])[2]
+    inputs = hidden, weight, bias if has_bias else None, labels
     whole, by_token = [
         loss_and_gradients(linear_cross_entropy, *inputs, workspace_bytes=size)[2].cpu() for size in (None, 3000)
     ]
@@ -91,17 +94,19 @@ def test_a_7b_head_waits_once_and_fits_2_gib(kernels, has_wide_product, counted,
     monkeypatch.setattr(torch.Tensor, "tolist", lambda _: waits.append(len(launches)) or [0, counted])
     monkeypatch.setattr(head, "has_wide_product", lambda *_: has_wide_product)
     monkeypatch.setattr(chunks, "device_kernels", lambda *_: kernels if is_native else None)
-    monkeypatch.setattr(softmax, "check_device", lambda *_: None)
+    for module in (scale, softmax):
+        monkeypatch.setattr(module, "check_device", lambda *_: None)
+    monkeypatch.setattr(scale, "launch", lambda *_, **__: None)
     monkeypatch.setattr(softmax, "launch", lambda kernel, programs, logits, *_, **__: launches.append(len(logits)))
     budget = default_workspace_bytes(torch.device("cuda"))
     settings = chunks.Settings("mean", -100, 0.0, 0.0, 0.0, budget, torch.bfloat16, "native")
     with Ledger(hidden, weight, labels) as ledger:
         chunks.run_chunks(hidden, weight, None, labels, None, None, [True, True, False], settings)
 
-    is_one_chunk = len(launches) == 2
+    is_one_chunk = len(launches) == 1
     workspace = ledger.peak - hidden.nbytes - weight.nbytes * (1 if is_one_chunk else 3)
     assert waits == [0] and 512 << 20 < workspace <= 2 << 30
     if is_native and has_wide_product:
-        assert launches[::2] == ([4096] * 4 if counted == TOKENS else [counted])
-        assert ledger.products.total() == 3 * len(launches[::2])
+        assert launches == ([4096] * 4 if counted == TOKENS else [counted])
+        assert ledger.products.total() == 3 * len(launches)
         assert ledger.products["addmm.dtype_out"] == (0 if is_one_chunk else 4)

@@ -21,7 +21,7 @@ def compilations():
 @pytest.fixture(params=CAPABILITIES, ids="sm_{}".format)
 def compiled(request, compilations):
     kernels = json.loads(compilations[request.param].result().stdout)
-    assert len(kernels) == 29 and all(f".target sm_{request.param}" in kernel["ptx"] for kernel in kernels.values())
+    assert len(kernels) == 30 and all(f".target sm_{request.param}" in kernel["ptx"] for kernel in kernels.values())
     return kernels
 
 
@@ -35,7 +35,7 @@ def test_no_kernel_spills_and_half_a_multiprocessor_can_be_filled(compiled):
 
 
 def test_rows_move_16_bytes_at_a_time(compiled):
-    least = {"statistics": (2, 0), "gradient": (2, 2), "copy": (4, 4), "scale": (4, 4)}
+    least = {"statistics": (2, 0), "gradient": (2, 2), "unnormalized": (6, 4), "copy": (8, 8), "scale": (4, 4)}
     for name, kernel in compiled.items():
         if "odd" not in name:
             loads, stores = least[name.split()[0]]
@@ -48,7 +48,7 @@ def test_threads_exchange_nothing_while_they_stream(compiled):
             label, ptx = r"\$L__BB\w+", kernel["ptx"]
             loop = re.search(rf"^({label}):.*bra(?:\.uni)?\s+\1;", ptx, re.DOTALL | re.MULTILINE)[0]
             assert wide_accesses("ld", loop) and not re.search(r"bar\.sync|shfl|\.shared", loop), name
-        elif "odd" not in name:
+        elif "odd" not in name and "unnormalized" not in name:
             assert kernel["shared"] == 0, name
 
 

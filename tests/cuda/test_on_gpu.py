@@ -36,6 +36,18 @@ def test_the_loss_waits_once_and_the_copy_never(device):
     assert count_waits(lambda: pymmperf.pad_segments(inputs[0], [150, 50], fill=1)) == 0
 
 
+def test_auto_can_be_captured_in_a_graph_and_native_says_that_it_cannot(device):
+    x, lengths, graph = torch.zeros(300, 8, device=device), [1, 2] * 100, torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        with pytest.raises(RuntimeError, match="cannot be captured"):
+            pymmperf.pad_segments(x, lengths)
+        with pymmperf.use_backend("auto"):
+            padded = pymmperf.pad_segments(x, lengths)
+    x.normal_()
+    graph.replay()
+    assert torch.equal(padded, torch.nn.utils.rnn.pad_sequence(list(x.split(lengths)), batch_first=True))
+
+
 def test_logits_beyond_2_to_the_31_in_one_chunk(device):
     need_gib(16)
     hidden, weight, _, labels = [x.to(device) for x in problem((14_336,), 64, 151_936, torch.bfloat16, ignored=0)]

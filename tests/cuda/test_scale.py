@@ -1,4 +1,4 @@
-"""The Triton kernel that scales a finished gradient, against a product in at least fp32 on the host."""
+"""The Triton kernel that scales rows, against a product in at least fp32 on the host."""
 
 import pytest
 import torch
@@ -10,14 +10,14 @@ from tests.support.loss_reference import assert_all_close, exact, loss_and_gradi
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64], ids=str)
-@pytest.mark.parametrize("count", [0, 5, 8192, 3 * 8192 + 7])
-@pytest.mark.parametrize("by", [1.0, 1 / 3])
-def test_each_value_is_rounded_once_and_its_neighbours_stay(kernels, device, dtype, count, by, monkeypatch):
+@pytest.mark.parametrize("width", [0, 5, 8192, 8192 + 7])
+def test_each_value_is_rounded_once_and_its_neighbours_stay(kernels, device, dtype, width, monkeypatch):
     monkeypatch.setattr(scale, "_MAX_PROGRAMS", 2)
-    stored, factor = torch.randn(count + 2).to(dtype), torch.tensor(by, dtype=torch.promote_types(dtype, torch.float32))
+    stored = torch.randn(5, width).to(dtype)
+    factors = torch.tensor([1 / 3, 1, -7], dtype=torch.promote_types(dtype, torch.float32))
     on_device, expected = stored.to(device, copy=True), stored.clone()
-    kernels.scale_(on_device[1:-1], factor.to(device))
-    expected[1:-1] = stored[1:-1].to(factor.dtype) * factor
+    kernels.scale_rows_(on_device[1:-1], factors.to(device))
+    expected[1:-1] = stored[1:-1].to(factors.dtype) * factors[:, None]
     assert_same_bits(on_device.cpu(), expected)
 
 
@@ -35,6 +35,6 @@ def test_the_loss_hands_over_scaled_gradients_for_a_transposed_head(device, upst
 def test_bad_arguments_are_refused_before_any_launch(kernels, device, monkeypatch):
     monkeypatch.setattr(scale, "launch", None)
     x = torch.ones(2, 3, device=device)
-    for arguments in ((x.T, x[0, 0]), (x.int(), x[0, 0]), (x, x[0]), (x, x[0, 0].to("meta"))):
+    for arguments in ((x.T, x[0]), (x.int(), x[:, 0]), (x[0], x[0]), (x, x[0]), (x, x[:, 0].to("meta"))):
         with pytest.raises(ValueError, match="must be"):
-            kernels.scale_(*arguments)
+            kernels.scale_rows_(*arguments)

@@ -79,6 +79,31 @@ def test_the_public_ops_and_their_gradients(device):
     torch.testing.assert_close(torch.autograd.grad(chain(x).sum(), x)[0], expected, rtol=1e-14, atol=0)
 
 
+@pytest.mark.parametrize("scale", [1.0, 0.5])
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[:, :, :40], lambda x: x[1]], ids=["dense", "sliced", "2d"])
+def test_runs_that_span_whole_programs(kernels, device, view, scale):
+    x, runs = view(torch.randn(2, 400, 64, device=device)), [[150, 3, 250], [0, 400, 129], [20, 529, 64]]
+    result = kernels.copy_segments(x, torch.tensor(runs), x.dim() - 2, 1, [600], 2.0, scale)
+    assert_same_bits(result.cpu(), row_by_row(x * scale, runs, x.dim() - 2, 600, 2.0))
+
+
+def test_a_table_is_uploaded_once_and_serves_only_the_same_copy(kernels, device, monkeypatch):
+    uploads, upload = [], segments._upload
+    monkeypatch.setattr(segments, "_upload", lambda *arguments: uploads.append(1) or upload(*arguments))
+    segments._plan.cache_clear()
+    stored, table = torch.randn(6 * 8 + 1, device=device), torch.tensor([[1, 0, 2]])
+
+    def copy(offset=0, fill=0.0):
+        x = stored.normal_()[offset : offset + 48].view(6, 8)
+        result = kernels.copy_segments(x, table, 0, 1, [4], fill, 1.0)
+        assert_same_bits(result.cpu(), row_by_row(x, table.tolist(), 0, 4, fill))
+        return len(uploads)
+
+    assert [copy(), copy(), copy(fill=-0.0), copy(offset=1), copy()] == [1, 1, 2, 3, 3]
+    table[0, 0] = 3
+    assert copy() == 4
+
+
 def test_64_bit_indices_give_the_same(kernels, device, monkeypatch):
     monkeypatch.setattr(segments, "_MAX_UNITS_IN_32_BITS", 0)
     x, runs = torch.randn(3, 50, 9, device=device), [[30, 2, 20], [0, 25, 31]]
@@ -104,6 +129,7 @@ def test_the_widest_unit_is_chosen_and_views_are_not_copied(kernels, device, mak
         seen.append((source.data_ptr(), WORDS * source.element_size()))
 
     monkeypatch.setattr(segments, "launch", note)
+    monkeypatch.setattr(segments, "_compiled", {})
     kernels.copy_segments(x, torch.tensor([[run, 0, run]]), dim, 1, [run], 0, 1.0)
     assert seen == [(x.data_ptr(), unit_bytes)]
 

@@ -1,12 +1,14 @@
 """The Triton softmax pair against its definition in fp64, and the whole loss against plain torch in fp64."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
 
 from pymmperf import causal_lm_loss, linear_cross_entropy
 from pymmperf.backend.cuda import softmax
+from pymmperf.backend.kernels import OPS
 from pymmperf.cli.selftest import child
 from pymmperf.cli.selftest.device_under_test import DeviceUnderTest
 from tests.support.loss_reference import (
@@ -100,6 +102,46 @@ def test_16_bit_errors_are_those_of_plain_torch(device, dtype, autocast, sixteen
         assert relative_error(actual.cpu(), expected) <= 1.5 * relative_error(stock.cpu(), expected)
 
 
+@pytest.mark.parametrize("columns", [1, 15, 41, 4096, 2 * 4096 + 31])
+def test_one_pass_at_every_alignment_leaves_the_neighbours_alone(kernels, device, columns):
+    stored, labels = (8 * torch.randn(16, columns + 2 + (columns + 1) % 2)).bfloat16(), torch.randint(columns, (16,))
+    labels[:2] = torch.tensor([0, columns - 1])
+    on_device, logits = stored.to(device, copy=True), stored[:, :columns].double()
+    row_max, sum_exp, target_logit, _ = (
+        kernels.unnormalized_gradient_(on_device[:, :columns], labels.to(device)).cpu().T
+    )
+    losses = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+    torch.testing.assert_close((row_max - target_logit + sum_exp.log()).double(), losses, rtol=1e-5, atol=1e-6)
+    gradient = logits.softmax(1) - torch.nn.functional.one_hot(labels, columns)
+    torch.testing.assert_close(
+        on_device[:, :columns].cpu().double() / sum_exp[:, None], gradient, rtol=2**-7, atol=1e-6
+    )
+    assert torch.equal(on_device[:, columns:].cpu(), stored[:, columns:])
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("sharpness", [0.1, 1, 16])
+def test_one_pass_errors_are_those_of_plain_torch(device, autocast, reduction, sharpness, sixteen_bit_products):
+    hidden, weight, _, labels = problem((24,), 32, 501, torch.float32 if autocast else torch.bfloat16)
+    hidden, weights = (hidden.detach() * sharpness).requires_grad_(), torch.rand(24) * 1e-6
+    options = {"reduction": reduction, "upstream": 0.7}
+    truth = exact(hidden.bfloat16(), weight.bfloat16(), None, labels, token_weights=weights, **options)
+    mode = torch.autocast(device.type, torch.bfloat16, enabled=autocast)
+    inputs, options["token_weights"] = (
+        (hidden.to(device), weight.to(device), None, labels.to(device)),
+        weights.to(device),
+    )
+    with mock.patch.object(softmax, "launch", wraps=softmax.launch) as launch:
+        ours = loss_and_gradients(mode(linear_cross_entropy), *inputs, workspace_bytes=20_000, **options)
+    assert launch.call_args.args[0] is softmax.unnormalized_gradient_kernel
+    plain = loss_and_gradients(mode(plain_loss), *inputs, **options)
+    assert relative_error(ours[0], plain[0].double()) < 1e-4
+    for actual, stock, expected in zip(ours[1:], plain[1:], truth[1:], strict=True):
+        assert actual.dtype == stock.dtype
+        assert relative_error(actual.cpu(), expected) <= 1.5 * relative_error(stock.cpu(), expected)
+
+
 def test_the_loss_of_finished_logits(device):
     logits, labels = torch.randn(2, 5, 37, dtype=torch.float64, requires_grad=True), torch.randint(37, (2, 5))
     ours = causal_lm_loss(logits.to(device), None, labels)[0]
@@ -109,11 +151,11 @@ def test_the_loss_of_finished_logits(device):
 
 
 def test_the_selftests_checks_pass(kernels, device):
-    checks = dict(child.checks(DeviceUnderTest(device, kernels)))
+    checks = {name: check for op in OPS for name, check in child.checks_of(op, DeviceUnderTest(device, kernels))}
     if device.type == "cpu":  # The interpreter is slow, and the tests above cover the rest.
-        chosen = "softmax: bf16, (voc|ext)|copy: (every dim|strided|fills|empty|many)|offsets"
+        chosen = "softmax: bf16, (voc|ext|in one)|copy: (every dim|strided|fills|empty|many)|offsets"
         checks = {name: check for name, check in checks.items() if re.match(chosen, name)}
-        assert len(checks) == 8
+        assert len(checks) == 10
     assert {name: child.outcome(check) for name, check in checks.items()} == dict.fromkeys(checks, ("ok", ""))
 
 

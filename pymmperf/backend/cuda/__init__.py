@@ -6,11 +6,12 @@ from pathlib import Path
 
 import torch
 
+from pymmperf.backend.cuda.first_use import quick_check as quick_check
 from pymmperf.backend.kernels import Kernels
 from pymmperf.backend.library import NativeUnavailableError
 
-_OLDEST_TRITON = (3, 3)
-_OLDEST_CAPABILITY = (8, 0)
+_MIN_TRITON = (3, 3)
+_MIN_CAPABILITY = (8, 0)
 
 
 def fingerprint(device: torch.device) -> dict[str, str]:
@@ -20,7 +21,7 @@ def fingerprint(device: torch.device) -> dict[str, str]:
         raise NativeUnavailableError(f"torch {torch.__version__} finds no CUDA device.")
     name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
     architecture = "sm_{}{}".format(*capability)
-    if capability < _OLDEST_CAPABILITY:
+    if capability < _MIN_CAPABILITY:
         raise NativeUnavailableError(f"The cuda kernels need sm_80 or newer, and the {name} is {architecture}.")
     facts = {
         "GPU": name,
@@ -37,10 +38,11 @@ def fingerprint(device: torch.device) -> dict[str, str]:
 def load(device: torch.device) -> Kernels:
     fingerprint(device)
     try:
+        from pymmperf.backend.cuda import launch
+
         kernels = triton_kernels()
         # Triton builds its launcher with a C compiler and Python's headers, which a container may lack.
-        logits = torch.zeros(1, 1, dtype=torch.bfloat16, device=device)
-        kernels.softmax_statistics(logits, logits.new_zeros(1, dtype=torch.int64), 0.0)
+        launch.launch(launch.empty_kernel, 1, torch.zeros(1, dtype=torch.int32, device=device))
     except torch.OutOfMemoryError:  # Not a lasting error, so it must not be remembered as one.
         raise
     except Exception as error:
@@ -51,7 +53,13 @@ def load(device: torch.device) -> Kernels:
 def triton_kernels() -> Kernels:
     from pymmperf.backend.cuda import scale, segments, softmax
 
-    return Kernels(segments.copy_segments, softmax.statistics, softmax.gradient_, scale_=scale.scale_)
+    return Kernels(
+        segments.copy_segments,
+        softmax.statistics,
+        softmax.gradient_,
+        scale_rows_=scale.scale_rows_,
+        unnormalized_gradient_=softmax.unnormalized_gradient_,
+    )
 
 
 def _triton_version() -> str:
@@ -61,7 +69,7 @@ def _triton_version() -> str:
         version = str(triton.__version__)
     except (ImportError, AttributeError, OSError) as error:  # Any folder named triton imports, as an empty package.
         raise NativeUnavailableError(f"The cuda kernels need Triton, which cannot be imported: {error}") from error
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TRITON:
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _MIN_TRITON:
         raise NativeUnavailableError(f"The cuda kernels need Triton 3.3 or newer, and this is {version}.")
     return version
 

@@ -24,6 +24,11 @@ def from_float_bits(bits: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return bits.to(tl.int64).to(tl.float64, bitcast=True).to(dtype)
 
 
+@triton.jit
+def empty_kernel(unused: tl.tensor) -> None:
+    pass
+
+
 IS_INTERPRETED = not isinstance(from_float_bits, triton.JITFunction)
 
 
@@ -36,7 +41,21 @@ def check_device(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} must be on a CUDA device, got {tensor.device}")
 
 
-def launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **constants: Any) -> None:
-    """On the current stream of the device of `first`. Left alone, Triton would use the current device."""
-    with torch.cuda.device_of(first):
-        kernel[(programs,)](first, *arguments, **constants, num_warps=WARPS)
+def launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **constants: Any) -> Any:
+    """Launch on the current stream of the device of `first`, and return the compiled kernel, if there is one."""
+    with torch.cuda.device_of(first):  # Left alone, Triton would use the current device.
+        return kernel[(programs,)](first, *arguments, **constants, num_warps=WARPS)
+
+
+def current_stream(device: torch.device) -> int:
+    """Its handle, which Triton gets ten times as fast as torch makes a Stream."""
+    return triton.runtime.driver.active.get_current_stream(device.index) if device.type == "cuda" else 0
+
+
+def relaunch(compiled: Any, programs: int, device: torch.device, stream: int, *arguments: Any) -> None:
+    """Launch a compiled kernel without Triton's look at each argument, which takes longer than a small copy.
+
+    The `arguments` include the constants, and tensors are given by address.
+    """
+    with torch.cuda.device(device.index):
+        compiled[programs, 1, 1](*arguments, stream=stream)

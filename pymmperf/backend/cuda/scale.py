@@ -1,7 +1,7 @@
-"""Scaling a finished gradient by a factor that lies on the GPU.
+"""Scaling rows by factors that lie on the GPU.
 
-torch multiplies 16-bit values by an fp32 tensor at a fifth of the memory's speed. And the factor is usually 1, which
-the host could only learn by waiting.
+torch multiplies 16-bit values by an fp32 tensor at a fifth of the memory's speed. And the factor of a finished gradient
+is often 1, which the host could only learn by waiting.
 """
 
 import triton
@@ -15,36 +15,38 @@ from pymmperf.backend.kernels import FLOATS, accumulation_dtype
 _MAX_PROGRAMS = 4096
 
 
-@triton.jit
-def _multiply(places: tl.tensor, mask: tl.tensor, by: tl.tensor) -> None:
-    tl.store(places, (tl.load(places, mask=mask).to(by.dtype) * by).to(places.dtype.element_ty), mask=mask)
-
-
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["tiles", "tiles_per_row"])
 def scale_kernel(
-    values: tl.tensor, factor: tl.tensor, count: tl.tensor, THREADS: tl.constexpr, TILE: tl.constexpr
+    values: tl.tensor,
+    factors: tl.tensor,
+    width: tl.tensor,
+    tiles: tl.tensor,
+    tiles_per_row: tl.tensor,
+    TILE: tl.constexpr,
 ) -> None:
-    """The programs take whole tiles in turn, which need no mask, and the first takes the rest too."""
-    by = tl.load(factor)
-    if by != 1:
-        tile, tiles = tl.program_id(0).to(tl.int64), count.to(tl.int64) // TILE
-        while tile < tiles:
-            _multiply(values + tile * TILE + tl.arange(0, TILE), None, by)
-            tile += tl.num_programs(0)
-        start = tiles * TILE
-        while (start < count) & (tl.program_id(0) == 0):
-            rest = start + tl.arange(0, THREADS)
-            _multiply(values + rest, rest < count, by)
-            start += THREADS
+    """The programs take the tiles in turn."""
+    tile = tl.program_id(0)
+    while tile < tiles:
+        row = tile // tiles_per_row
+        factor = tl.load(factors + row)
+        if factor != 1:
+            start = (tile % tiles_per_row).to(tl.int64) * TILE
+            lanes = tl.arange(0, TILE)
+            places, mask = values + (row.to(tl.int64) * width + start) + lanes, lanes < width - start
+            scaled = tl.load(places, mask=mask).to(factor.dtype) * factor
+            tl.store(places, scaled.to(values.dtype.element_ty), mask=mask)
+        tile += tl.num_programs(0)
 
 
-def scale_(x: Tensor, factor: Tensor) -> None:
+def scale_rows_(x: Tensor, factors: Tensor) -> None:
     check_device("x", x)
-    if x.dtype not in FLOATS or not x.is_contiguous():
-        raise ValueError(f"x must be a contiguous float tensor, got {x.dtype} with strides {list(x.stride())}")
-    if factor.numel() != 1 or factor.device != x.device:
-        raise ValueError(f"factor must be one value on {x.device}, got {list(factor.shape)} on {factor.device}")
+    if x.dtype not in FLOATS or x.dim() != 2 or not x.is_contiguous():
+        raise ValueError(f"x must be a contiguous float matrix, got {x.dtype} with strides {list(x.stride())}")
+    rows, width = x.shape
+    if factors.shape != (rows,) or factors.device != x.device:
+        raise ValueError(f"factors must be [{rows}] on {x.device}, got {list(factors.shape)} on {factors.device}")
     tile = 4 * THREADS * VECTOR_BYTES // x.element_size()
-    if count := x.numel():
-        programs = min(-(-count // tile), _MAX_PROGRAMS)
-        launch(scale_kernel, programs, x, factor.to(accumulation_dtype(x.dtype)), count, THREADS=THREADS, TILE=tile)
+    tiles_per_row = -(-width // tile)
+    if tiles := rows * tiles_per_row:
+        factors = factors.to(accumulation_dtype(x.dtype)).contiguous()
+        launch(scale_kernel, min(tiles, _MAX_PROGRAMS), x, factors, width, tiles, tiles_per_row, TILE=tile)

@@ -13,7 +13,7 @@ from pymmperf.backend.cuda.launch import from_float_bits
 @triton.jit
 def _run_of(row: tl.tensor, table: tl.tensor, runs: tl.tensor) -> tl.tensor:
     """The address of the last run that starts at or before each target row. The first starts at row 0."""
-    found = tl.zeros(row.shape, tl.int32)
+    found = (row * 0).to(tl.int32)
     candidates = runs
     while candidates > 1:
         half = candidates // 2
@@ -21,6 +21,33 @@ def _run_of(row: tl.tensor, table: tl.tensor, runs: tl.tensor) -> tl.tensor:
         found = tl.where(start <= row, found + half, found)
         candidates -= half
     return table + found * 3
+
+
+@triton.jit
+def _source_of(
+    unit: tl.tensor,
+    table: tl.tensor,
+    runs: tl.tensor,
+    target_rows: tl.tensor,
+    row_units: tl.tensor,
+    outer_stride: tl.tensor,
+    row_stride: tl.tensor,
+    unit_stride: tl.tensor,
+) -> tuple:
+    """Where a unit of the target is in the source, and how many units its run has from there on; none in padding."""
+    flat_row, column = unit // row_units, (unit % row_units).to(tl.int64)
+    outer, row = flat_row // target_rows, flat_row % target_rows
+    run = _run_of(row, table, runs)
+    row_in_run = row.to(tl.int64) - tl.load(run + 1)
+    source_unit = outer.to(tl.int64) * outer_stride + (tl.load(run) + row_in_run) * row_stride + column * unit_stride
+    return source_unit, (tl.load(run + 2) - row_in_run) * row_units.to(tl.int64) - column
+
+
+@triton.jit
+def _scaled(values: tl.tensor, scale_bits: tl.tensor, SCALED: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
+    if SCALED:
+        values = (values.to(WIDE) * from_float_bits(scale_bits, WIDE)).to(values.dtype)
+    return values
 
 
 @triton.jit(
@@ -39,14 +66,14 @@ def copy_kernel(
     source: tl.tensor,
     target: tl.tensor,
     uploaded: tl.tensor,
-    runs: tl.tensor,
-    units: tl.tensor,
-    target_rows: tl.tensor,
-    row_units: tl.tensor,
-    outer_stride: tl.tensor,
-    row_stride: tl.tensor,
-    unit_stride: tl.tensor,
-    scale_bits: tl.tensor,
+    runs: tl.int32,
+    units: tl.int64,
+    target_rows: tl.int64,
+    row_units: tl.int64,
+    outer_stride: tl.int64,
+    row_stride: tl.int64,
+    unit_stride: tl.int64,
+    scale_bits: tl.int64,
     INDEX: tl.constexpr,
     SCALED: tl.constexpr,
     WIDE: tl.constexpr,
@@ -59,21 +86,22 @@ def copy_kernel(
     Offsets into memory always have 64.
     """
     fill, table = uploaded.to(source.dtype), uploaded + 2
-    unit = tl.program_id(0).to(INDEX) * UNITS + tl.arange(0, UNITS).to(INDEX)[:, None]
-    flat_row, column = unit // row_units.to(INDEX), unit % row_units.to(INDEX)
-    outer, row = flat_row // target_rows.to(INDEX), flat_row % target_rows.to(INDEX)
+    first = tl.program_id(0).to(INDEX) * UNITS
+    lane, word = tl.arange(0, UNITS)[:, None], tl.arange(0, WORDS)[None, :]
+    places = target + first.to(tl.int64) * WORDS + (lane * WORDS + word)
+    rows, width = target_rows.to(INDEX), row_units.to(INDEX)
 
-    run = _run_of(row, table, runs)
-    row_in_run = row.to(tl.int64) - tl.load(run + 1)
-    exists = unit < units.to(INDEX)
-    is_copied = exists & (row_in_run < tl.load(run + 2))
-    source_row = tl.load(run) + row_in_run
-    source_unit = outer.to(tl.int64) * outer_stride + source_row * row_stride + column.to(tl.int64) * unit_stride
-
-    word = tl.arange(0, WORDS)[None, :]
-    # Past the L1 cache, which then keeps the table.
-    values = tl.load(source + (source_unit * WORDS + word), mask=is_copied, cache_modifier=".cg")
-    if SCALED:
-        values = (values.to(WIDE) * from_float_bits(scale_bits, WIDE)).to(values.dtype)
-    values = tl.where(is_copied, values, tl.load(fill + word))
-    tl.store(target + (unit.to(tl.int64) * WORDS + word), values, mask=exists)
+    # Most programs lie within one run of dense rows, and one look-up serves all their units.
+    first_source, remaining = _source_of(first, table, runs, rows, width, outer_stride, row_stride, unit_stride)
+    if (remaining >= UNITS) & (row_stride == row_units) & (unit_stride == 1):
+        whole = tl.load(source + first_source * WORDS + (lane * WORDS + word), cache_modifier=".cg")
+        tl.store(places, _scaled(whole, scale_bits, SCALED, WIDE))
+    else:
+        unit = first + lane.to(INDEX)
+        source_unit, left = _source_of(unit, table, runs, rows, width, outer_stride, row_stride, unit_stride)
+        exists = unit < units.to(INDEX)
+        is_copied = exists & (left > 0)
+        # Past the L1 cache, which then keeps the table.
+        values = tl.load(source + (source_unit * WORDS + word), mask=is_copied, cache_modifier=".cg")
+        values = tl.where(is_copied, _scaled(values, scale_bits, SCALED, WIDE), tl.load(fill + word))
+        tl.store(places, values, mask=exists)

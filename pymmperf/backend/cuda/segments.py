@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -10,7 +11,16 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from pymmperf.backend.cuda.launch import THREADS, VECTOR_BYTES, arithmetic_type, check_device, float_bits, launch
+from pymmperf.backend.cuda.launch import (
+    THREADS,
+    VECTOR_BYTES,
+    arithmetic_type,
+    check_device,
+    current_stream,
+    float_bits,
+    launch,
+    relaunch,
+)
 from pymmperf.backend.cuda.segment_kernel import copy_kernel
 from pymmperf.backend.kernels import FLOATS, check_scalable
 
@@ -22,6 +32,10 @@ _UNITS_PER_PROGRAM = 4 * THREADS
 _MAX_UNITS_IN_32_BITS = 1 << 31
 _MAX_RUNS = 1 << 29  # The kernel counts the table's entries in 32 bits.
 _FILL_ENTRIES = VECTOR_BYTES // 8
+# Each kept plan holds its table on the GPU, so together they take at most 12 MiB.
+_MAX_KEPT_PLANS, _MAX_KEPT_RUNS = 64, 8192
+
+_compiled: dict[tuple[Any, ...], Any] = {}  # By _Plan.variant.
 
 
 class _Layout(NamedTuple):
@@ -34,53 +48,105 @@ class _Layout(NamedTuple):
     """How many of the tensor's rows count as one."""
 
 
+class _Plan(NamedTuple):
+    """All of a launch but the addresses of source and target."""
+
+    programs: int
+    word: torch.dtype
+    unit_bytes: int
+    uploaded: Tensor
+    scalars: tuple[int, ...]
+    constants: dict[str, Any]
+    variant: tuple[Any, ...]
+    """Launches with equal variants run the same compiled kernel."""
+
+
 def copy_segments(
     x: Tensor, table: Tensor, dim: int, span: int, row_shape: Sequence[int], fill: float, scale: float
 ) -> Tensor:
     check_device("x", x)
-    if not 0 <= dim < dim + span <= x.dim():
-        raise IndexError(f"{span} dimensions from dim {dim} are outside shape {list(x.shape)}")
-    if min(row_shape, default=0) < 0:
+    shape, device = tuple(x.shape), x.device  # Slicing a torch.Size is slow.
+    if not 0 <= dim < dim + span <= len(shape):
+        raise IndexError(f"{span} dimensions from dim {dim} are outside shape {list(shape)}")
+    if row_shape and min(row_shape) < 0:
         raise ValueError(f"invalid row_shape {list(row_shape)}")
     check_scalable(x, scale)
-    shape = tuple(x.shape)  # Slicing a torch.Size is slow, and a short copy is over before the host is done.
-    outer, rows, inner = shape[:dim], math.prod(shape[dim : dim + span]), shape[dim + span :]
-    target_rows = math.prod(row_shape)
-    runs = _checked_runs(table, rows, target_rows)
-    target = x.new_empty((*outer, *row_shape, *inner))
-    if 0 in shape or not np.count_nonzero(runs[:, 2]):
-        return target.fill_(fill)
+    runs = _as_runs(table)
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        # A replay would read the table again, long after its memory has been reused.
+        raise RuntimeError("the native segment copy cannot be captured in a CUDA graph")
 
-    # A view, unless the dimensions of one of the three groups are not evenly spaced.
-    source = x.resolve_conj().resolve_neg().reshape(math.prod(outer), rows, math.prod(inner))
-    unit_bytes, row_units, strides, joined_rows = _widest_layout(source, runs, target_rows)
-    keeps_type = scale != 1 or (unit_bytes == VECTOR_BYTES and x.dtype in FLOATS)
-    word = x.dtype.to_real() if keeps_type else _WORDS_BY_SIZE[unit_bytes]
-    uploaded = _upload(_fill_pattern(fill, x.dtype), runs if joined_rows == 1 else runs // joined_rows, x.device)
-    units = target.nbytes // unit_bytes
-    launch(
-        copy_kernel,
-        -(-units // _UNITS_PER_PROGRAM),
-        *(_as_words(source, word, unit_bytes), _as_words(target, word, unit_bytes), uploaded, len(runs) + 1),
-        *(units, target_rows // joined_rows, row_units, *strides, float_bits(scale)),
-        INDEX=tl.uint32 if units < _MAX_UNITS_IN_32_BITS else tl.uint64,
-        SCALED=scale != 1,
-        WIDE=arithmetic_type(word),
-        UNITS=_UNITS_PER_PROGRAM,
-        WORDS=unit_bytes // word.itemsize,
+    outer, inner = shape[:dim], shape[dim + span :]
+    sizes = math.prod(outer), math.prod(shape[dim : dim + span]), math.prod(inner)
+    source, strides = x, (sizes[1] * sizes[2], sizes[2], 1)
+    if not x.is_contiguous() or x.is_conj() or x.is_neg():
+        # A view, unless the dimensions of one of the three groups are not evenly spaced.
+        source = x.resolve_conj().resolve_neg().reshape(sizes)
+        strides = (source.stride(0), source.stride(1), source.stride(2))
+    address, stream = source.data_ptr(), current_stream(device)
+    offsets = address % VECTOR_BYTES, source.storage_offset() % VECTOR_BYTES
+    # The text of the numbers tells 0.0 from -0.0, which are equal as keys.
+    plan = (_plan if len(runs) <= _MAX_KEPT_RUNS else _plan.__wrapped__)(
+        *(runs.tobytes(), sizes, strides, offsets, x.dtype, math.prod(row_shape)),
+        *(fill, scale, device, (stream, repr(fill), repr(scale))),
     )
+    target = torch.empty((*outer, *row_shape, *inner), dtype=x.dtype, device=device)
+    if plan is None:
+        return target.fill_(fill)
+    if (compiled := _compiled.get(plan.variant)) is not None:
+        addresses = address, target.data_ptr(), plan.uploaded.data_ptr()
+        relaunch(compiled, plan.programs, device, stream, *addresses, *plan.scalars, *plan.constants.values())
+    else:
+        words = [_as_words(tensor, plan.word, plan.unit_bytes) for tensor in (source, target)]
+        compiled = launch(copy_kernel, plan.programs, *words, plan.uploaded, *plan.scalars, **plan.constants)
+        _compiled[plan.variant] = compiled
     return target
 
 
-def _checked_runs(table: Tensor, source_rows: int, target_rows: int) -> _Runs:
+@lru_cache(maxsize=_MAX_KEPT_PLANS)
+def _plan(
+    table: bytes,
+    sizes: tuple[int, int, int],
+    strides: tuple[int, int, int],
+    offsets: tuple[int, int],
+    dtype: torch.dtype,
+    target_rows: int,
+    fill: float,
+    scale: float,
+    device: torch.device,
+    also_keyed_by: object,
+) -> _Plan | None:
+    """Check and upload a table, or return None if nothing is copied. A plan serves only the stream that made it."""
+    runs = np.frombuffer(table, dtype=np.int64).reshape(-1, 3)
+    if len(runs) and not _is_plainly_valid(runs, sizes[1], target_rows):
+        _raise_for_any_bad_run(runs, sizes[1], target_rows)
+    if 0 in sizes or not np.count_nonzero(runs[:, 2]):
+        return None
+    unit_bytes, row_units, strides, joined = _widest_layout(sizes, strides, offsets, dtype.itemsize, runs, target_rows)
+    keeps_type = scale != 1 or (unit_bytes == VECTOR_BYTES and dtype in FLOATS)
+    word = dtype.to_real() if keeps_type else _WORDS_BY_SIZE[unit_bytes]
+    uploaded = _upload(_fill_pattern(fill, dtype), runs if joined == 1 else runs // joined, device)
+    units = sizes[0] * (target_rows // joined) * row_units
+    is_short = units < _MAX_UNITS_IN_32_BITS
+    scalars = len(runs) + 1, units, target_rows // joined, row_units, *strides, float_bits(scale)
+    constants = {
+        "INDEX": tl.uint32 if is_short else tl.uint64,
+        "SCALED": scale != 1,
+        "WIDE": arithmetic_type(word),
+        "UNITS": _UNITS_PER_PROGRAM,
+        "WORDS": unit_bytes // word.itemsize,
+    }
+    variant = device, word, unit_bytes, is_short, scale != 1, offsets[0] == 0
+    return _Plan(-(-units // _UNITS_PER_PROGRAM), word, unit_bytes, uploaded, scalars, constants, variant)
+
+
+def _as_runs(table: Tensor) -> _Runs:
     if table.dtype != torch.int64:
         raise TypeError(f"table must be int64, got {table.dtype}")
-    if table.dim() != 2 or table.size(1) != 3 or table.size(0) > _MAX_RUNS or not table.is_cpu:
-        raise ValueError(f"table must be [runs <= 2**29, 3] on the CPU, got {list(table.shape)} on {table.device}")
-    runs = table.numpy()
-    if len(runs) and not _is_plainly_valid(runs, source_rows, target_rows):
-        _raise_for_any_bad_run(runs, source_rows, target_rows)
-    return runs
+    shape = table.shape
+    if len(shape) != 2 or shape[1] != 3 or shape[0] > _MAX_RUNS or not table.is_cpu:
+        raise ValueError(f"table must be [runs <= 2**29, 3] on the CPU, got {list(shape)} on {table.device}")
+    return table.numpy()
 
 
 def _is_plainly_valid(runs: _Runs, source_rows: int, target_rows: int) -> bool:
@@ -107,10 +173,13 @@ def _raise_for_any_bad_run(runs: _Runs, source_rows: int, target_rows: int) -> N
         )
 
 
-def _widest_layout(source: Tensor, runs: _Runs, target_rows: int) -> _Layout:
-    element_bytes, width = source.element_size(), source.shape[2]
+def _widest_layout(
+    sizes: Sequence[int], strides: Sequence[int], offsets: tuple[int, int], element_bytes: int, runs: _Runs, rows: int
+) -> _Layout:
+    """The `offsets` are the source's address in bytes and its storage offset in elements. The target has `rows`."""
+    width = sizes[2]
     outer_stride, row_stride, inner_stride = [
-        stride if size > 1 else 0 for size, stride in zip(source.shape, source.stride(), strict=True)
+        stride if size > 1 else 0 for size, stride in zip(sizes, strides, strict=True)
     ]
     if width > 1 and inner_stride != 1:
         return _Layout(element_bytes, width, (outer_stride, row_stride, inner_stride), 1)
@@ -118,10 +187,9 @@ def _widest_layout(source: Tensor, runs: _Runs, target_rows: int) -> _Layout:
     joined_rows = 1
     if row_stride == width and width % max_elements:
         # Narrow or odd rows, such as those of the last dim, are taken several at a time if every run allows it.
-        joined_rows = math.gcd(max_elements, target_rows, int(np.bitwise_or.reduce(runs, axis=None)))
+        joined_rows = math.gcd(max_elements, rows, int(np.bitwise_or.reduce(runs, axis=None)))
         width = row_stride = width * joined_rows
-    address = source.data_ptr() // element_bytes
-    unit = math.gcd(max_elements, width, outer_stride, row_stride, source.storage_offset(), address)
+    unit = math.gcd(max_elements, width, outer_stride, row_stride, offsets[0] // element_bytes, offsets[1])
     return _Layout(unit * element_bytes, width // unit, (outer_stride // unit, row_stride // unit, 1), joined_rows)
 
 
@@ -140,11 +208,8 @@ def _fill_pattern(fill: float, dtype: torch.dtype) -> _Runs | int:
 
 def _upload(fill_pattern: _Runs | int, runs: _Runs, device: torch.device) -> Tensor:
     """The fill, an empty run at row 0, and the runs. From pinned memory, so that the host does not wait."""
-    is_cuda = device.type == "cuda"
-    if is_cuda and torch.cuda.is_current_stream_capturing():
-        # A replay would read the pinned memory again, long after it has been reused.
-        raise RuntimeError("the native segment copy cannot be captured in a CUDA graph")
-    staged = torch.empty(_FILL_ENTRIES + 3 + runs.size, dtype=torch.int64, device="cpu", pin_memory=is_cuda)
+    size = _FILL_ENTRIES + 3 + runs.size
+    staged = torch.empty(size, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
     entries = staged.numpy()
     entries[:_FILL_ENTRIES] = fill_pattern
     entries[_FILL_ENTRIES : _FILL_ENTRIES + 3] = 0

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pymmperf.backend.cuda.launch import THREADS, VECTOR_BYTES, arithmetic_type, check_device, float_bits, launch
-from pymmperf.backend.cuda.softmax_kernels import gradient_kernel, statistics_kernel
+from pymmperf.backend.cuda.softmax_kernels import gradient_kernel, statistics_kernel, unnormalized_gradient_kernel
 from pymmperf.backend.kernels import FLOATS, accumulation_dtype
 
 # Columns are counted in 32 bits, up to a tile past the row's end.
@@ -48,6 +48,25 @@ def gradient_(logits: Tensor, labels: Tensor, factors: Tensor, softcap: float) -
             THREADS=THREADS,
             TILE=tile,
         )
+
+
+def unnormalized_gradient_(logits: Tensor, labels: Tensor) -> Tensor:
+    _check_rows(logits, labels, 0.0)
+    if logits.dtype != torch.bfloat16:
+        raise TypeError(f"logits must be bf16, got {logits.dtype}")
+    rows, columns = logits.shape
+    result = logits.new_empty(rows, 4, dtype=torch.float32)
+    if rows:
+        launch(
+            unnormalized_gradient_kernel,
+            rows,
+            *(logits, labels, result, logits.stride(0), columns),
+            LOWEST=torch.finfo(torch.float32).min,
+            THREADS=THREADS,
+            VECTORS=_VECTORS_PER_TILE,
+            WIDTH=VECTOR_BYTES // logits.element_size(),
+        )
+    return result
 
 
 def _check_rows(logits: Tensor, labels: Tensor, softcap: float) -> None:

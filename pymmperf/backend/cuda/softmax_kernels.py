@@ -152,3 +152,70 @@ def gradient_kernel(
     if tile == 0:
         edges = _edge_columns(before, body, THREADS)
         _overwrite(logits + start + edges, edges < columns, edges == label, own_factors, cap, CAPPED)
+
+
+@triton.jit(do_not_specialize=["row_stride", "columns"])
+def unnormalized_gradient_kernel(
+    logits: tl.tensor,
+    labels: tl.tensor,
+    statistics: tl.tensor,
+    row_stride: tl.tensor,
+    columns: tl.tensor,
+    LOWEST: tl.constexpr,
+    THREADS: tl.constexpr,
+    VECTORS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """A program overwrites one row by exp(logit - shift), and at the end takes their sum from the label's entry.
+
+    bf16 has the range of fp32, so the shift need not be the largest logit. It starts at the label's, and rises only
+    for a tile that exceeds it by HEADROOM. What was written before that tile is then rescaled, which is rare.
+    """
+    HEADROOM: tl.constexpr = 20.0
+    TILE: tl.constexpr = VECTORS * WIDTH
+    row = tl.program_id(0)
+    start, body_start, before, body = _locate(row, row_stride, columns)
+    label = _label_column(labels, row, columns)
+    target_logit = tl.load(logits + start + label, mask=label >= 0, other=0.0).to(tl.float32)
+    edge_columns = _edge_columns(before, body, THREADS)
+    edge_places, is_edge = logits + start + edge_columns, edge_columns < columns
+    edges = tl.load(edge_places, mask=is_edge, other=float("-inf")).to(tl.float32)
+    shift, edge_peak = tl.maximum(tl.where(label >= 0, target_logit, LOWEST), LOWEST), tl.max(edges, 0)
+    shift = tl.where(edge_peak - shift > HEADROOM, edge_peak, shift)
+    tl.debug_barrier()  # Every thread has read the label's logit before one overwrites it.
+
+    firsts = (tl.arange(0, VECTORS) * WIDTH)[:, None]
+    places = logits + body_start + (firsts + tl.arange(0, WIDTH)[None, :])
+    sum_exps = tl.zeros([VECTORS], tl.float32)
+    upcoming = tl.load(places, mask=firsts < body, other=float("-inf"))
+    tile = 0
+    while tile * TILE < body:
+        z = upcoming.to(tl.float32)
+        # The next tile is on its way while the threads agree on this one's peak.
+        upcoming = tl.load(places + (tile + 1) * TILE, mask=firsts < body - (tile + 1) * TILE, other=float("-inf"))
+        peak = tl.max(tl.max(z, 1), 0)
+        if peak - shift > HEADROOM:
+            shrink = _exp(shift - peak)
+            sum_exps, shift = sum_exps * shrink, peak
+            earlier = 0
+            while earlier < tile:
+                written = places + earlier * TILE
+                tl.store(written, (tl.load(written).to(tl.float32) * shrink).to(logits.dtype.element_ty))
+                earlier += 1
+        exps = _exp(z - shift)
+        sum_exps += tl.sum(exps, 1)
+        tl.store(places + tile * TILE, exps.to(logits.dtype.element_ty), mask=firsts < body - tile * TILE)
+        tile += 1
+
+    edge_exps = _exp(edges - shift)
+    tl.store(edge_places, edge_exps.to(logits.dtype.element_ty), mask=is_edge)
+    sum_exp = tl.sum(sum_exps, 0) + tl.sum(edge_exps, 0)
+    tl.debug_barrier()  # The label's entry is written a second time, by another thread.
+    at_label = _exp(target_logit - shift) - sum_exp
+    tl.store(logits + start + label, at_label.to(logits.dtype.element_ty), mask=label >= 0)
+
+    results = statistics + row.to(tl.int64) * 4
+    tl.store(results, shift)
+    tl.store(results + 1, sum_exp)
+    tl.store(results + 2, target_logit)
+    tl.store(results + 3, 0.0)

@@ -6,6 +6,7 @@ import math
 import torch
 
 from pymmperf.backend import selftest_record
+from pymmperf.backend.kernels import OPS, Op
 from pymmperf.cli.devices import chosen_device
 from pymmperf.cli.selftest.subprocess_runner import Child, ChildLostError
 
@@ -31,25 +32,30 @@ def run(options: argparse.Namespace) -> None:
     device = chosen_device(options.device)
     with Child(device) as child:
         fingerprint, failures = _follow(child, device, options.timeout)
-    if failures:
-        consequence = ""
-        if fingerprint is not None:
-            if selftest_record.is_granted(fingerprint):
-                selftest_record.revoke(fingerprint)
-            consequence = f' "auto" uses the fallback on {device.type}.'
-        raise SelftestError(f"The selftest failed on {device}: {'; '.join(failures)}.{consequence}")
-    print(f"The selftest passed on {device}.")
+    passed = [op for op in OPS if not any(failed in (op, None) for failed in failures.values())]
+    outcome = (
+        f"The selftest failed on {device}: {'; '.join(failures)}." if failures else f"The selftest passed on {device}."
+    )
     if fingerprint is not None:
         try:
-            record = selftest_record.grant(fingerprint)
+            for op in OPS:
+                selftest_record.write(fingerprint, op, "passed" if op in passed else "failed")
         except OSError as error:
-            raise SelftestError(f"The pass cannot be recorded: {error}. Set PYMMPERF_CACHE_DIR.") from error
-        print(f'"auto" now uses the {device.type} kernels. The record is {record}')
+            raise SelftestError(f"{outcome} That cannot be recorded: {error}. Set PYMMPERF_CACHE_DIR.") from error
+        uses = [f"{'the kernels' if op in passed else 'the fallback'} for the {op}" for op in OPS]
+        outcome += f' On {device.type}, "auto" now uses {" and ".join(uses)}.'
+    if failures:
+        raise SelftestError(outcome)
+    print(outcome)
 
 
-def _follow(child: Child, device: torch.device, timeout: float) -> tuple[dict[str, str] | None, list[str]]:
-    """Print each step's outcome. Returns the fingerprint, if the device has one, and the steps that failed."""
-    fingerprint, failures = None, []
+def _follow(child: Child, device: torch.device, timeout: float) -> tuple[dict[str, str] | None, dict[str, Op | None]]:
+    """Print each step's outcome. Returns the fingerprint, if the device has one, and the op of each failed step.
+
+    A failed build, a crash and a hang have no op: they count against all.
+    """
+    fingerprint, op = None, None
+    failures: dict[str, Op | None] = {}
     limits = {"start": max(timeout, _MIN_START_SECONDS), "build": math.inf}
     step, is_finished = "start", False
     try:
@@ -57,18 +63,18 @@ def _follow(child: Child, device: torch.device, timeout: float) -> tuple[dict[st
             match child.receive(limits.get(step, timeout)):
                 case ["fingerprint", fingerprint]:
                     print(f"{device}: " + ", ".join(f"{key} {value}" for key, value in fingerprint.items()))
-                case ["begin", step]:
+                case ["begin", step, op]:
                     pass
                 case ["outcome", verdict, detail]:
                     _show(verdict, step, detail)
                     if verdict == "FAILED":
-                        failures.append(step)
+                        failures[step] = op
                 case ["finished"]:
                     step, is_finished = "exit", True
         child.wait_for_exit(limits["start"])
     except ChildLostError as lost:
         _show(lost.verdict, step, str(lost))
-        failures.append(f"{step} ({lost.verdict.lower()})")
+        failures[f"{step} ({lost.verdict.lower()})"] = None
     return fingerprint, failures
 
 

@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterator
 import torch
 
 from pymmperf.backend import accelerators, flag
+from pymmperf.backend.kernels import OPS, Op
 from pymmperf.backend.library import NativeUnavailableError
 from pymmperf.cli.devices import chosen_device
 from pymmperf.cli.selftest import device_checks, loss_checks, segment_checks
 from pymmperf.cli.selftest.device_under_test import Check, DeviceUnderTest, MismatchError, NotApplicableError
 
 
-def checks(dut: DeviceUnderTest) -> Iterator[Check]:
-    yield from segment_checks.checks(dut)
-    yield from loss_checks.checks(dut)
-    yield from device_checks.checks(dut)
+def checks_of(op: Op, dut: DeviceUnderTest) -> Iterator[Check]:
+    yield from (segment_checks if op == "segments" else loss_checks).checks(dut)
+    yield from device_checks.checks(op, dut)
 
 
 def outcome(check: Callable[[], None]) -> tuple[str, str]:
@@ -55,10 +55,11 @@ def _run(device_name: str, send: Callable[..., None]) -> None:
         torch.get_device_module(device).set_device(device)
         fingerprint = accelerators.accelerator(device).fingerprint(device)
         send("fingerprint", fingerprint)
-    send("begin", "build")
-    kernels = flag.device_kernels("native", device)
+    send("begin", "build", None)
+    kernels = flag.device_kernels("native", device, OPS[0])  # "native" gives every op the same kernels.
     assert kernels is not None
     send("outcome", "ok", "")
-    for name, check in checks(DeviceUnderTest(device, kernels, is_simulated="simulated" in fingerprint)):
-        send("begin", name)
-        send("outcome", *outcome(check))
+    for op in OPS:
+        for name, check in checks_of(op, DeviceUnderTest(device, kernels, is_simulated="simulated" in fingerprint)):
+            send("begin", name, op)
+            send("outcome", *outcome(check))

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from pymmperf.backend.kernels import Op
 from pymmperf.cli.selftest.device_under_test import Check, DeviceUnderTest, NotApplicableError, expect_same_bits
 from pymmperf.cli.selftest.loss_checks import Expectation, random_logits
 from pymmperf.cli.selftest.segment_checks import as_table
@@ -14,9 +15,9 @@ from pymmperf.cli.selftest.segment_checks import as_table
 _BACKLOG_ELEMENTS, _BACKLOG_PASSES = 1 << 25, 64
 
 
-def checks(dut: DeviceUnderTest) -> Iterator[Check]:
-    yield "order: after a queued producer on a side stream", partial(_ordering, dut)
-    yield "offsets: beyond 2**31 elements", partial(_far_offsets, dut)
+def checks(op: Op, dut: DeviceUnderTest) -> Iterator[Check]:
+    yield f"order: {op}, after a queued producer on a side stream", partial(_ordering, op, dut)
+    yield f"offsets: {op}, beyond 2**31 elements", partial(_far_offsets, op, dut)
 
 
 def _after_a_producer(dut: DeviceUnderTest, values: Tensor, kernel: Callable[[Tensor], Tensor]) -> Tensor:
@@ -36,7 +37,7 @@ def _after_a_producer(dut: DeviceUnderTest, values: Tensor, kernel: Callable[[Te
     return consumed
 
 
-def _ordering(dut: DeviceUnderTest) -> None:
+def _ordering(op: Op, dut: DeviceUnderTest) -> None:
     kernels, logits, labels = dut.kernels, random_logits(4, 512, torch.float32), torch.arange(4)
     expectation = Expectation(logits, labels, 0.0)
     labels, factors, table = dut.put(labels), dut.put(expectation.factors), as_table([(2, 0, 2), (0, 2, 2)])
@@ -46,13 +47,15 @@ def _ordering(dut: DeviceUnderTest) -> None:
         return x
 
     after_a_producer = partial(_after_a_producer, dut, logits)
-    copied = after_a_producer(lambda x: kernels.copy_segments(x, table, 0, 1, [4], 0, 1.0))
-    expect_same_bits("the copy", copied, logits.roll(2, 0))
+    if op == "segments":
+        copied = after_a_producer(lambda x: kernels.copy_segments(x, table, 0, 1, [4], 0, 1.0))
+        expect_same_bits("the copy", copied, logits.roll(2, 0))
+        return
     expectation.check_statistics(after_a_producer(lambda x: kernels.softmax_statistics(x, labels, 0.0)))
     expectation.check_gradient(after_a_producer(gradient))
 
 
-def _far_offsets(dut: DeviceUnderTest) -> None:
+def _far_offsets(op: Op, dut: DeviceUnderTest) -> None:
     """Three short rows, 2**30 elements apart. Nothing else of the 4 GiB is touched."""
     if dut.is_simulated:
         raise NotApplicableError("the device is simulated")
@@ -65,9 +68,11 @@ def _far_offsets(dut: DeviceUnderTest) -> None:
     expectation, rows = Expectation(logits, labels, 0.0), [memory.narrow(0, i * gap, columns) for i in range(3)]
     for row, values in zip(rows, logits, strict=True):
         row.copy_(values)
-    table = as_table([(i * gap // columns, i, 1) for i in range(3)])
-    copied = dut.kernels.copy_segments(memory.view(-1, columns), table, 0, 1, [3], 0, 1.0)
-    expect_same_bits("the copy", copied, logits)
+    if op == "segments":
+        table = as_table([(i * gap // columns, i, 1) for i in range(3)])
+        copied = dut.kernels.copy_segments(memory.view(-1, columns), table, 0, 1, [3], 0, 1.0)
+        expect_same_bits("the copy", copied, logits)
+        return
     spread, labels = memory.as_strided((3, columns), (gap, 1)), dut.put(labels)
     expectation.check_statistics(dut.kernels.softmax_statistics(spread, labels, 0.0))
     dut.kernels.softmax_gradient_(spread, labels, dut.put(expectation.factors), 0.0)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -41,6 +41,8 @@ def checks(dut: DeviceUnderTest) -> Iterator[Check]:
             f"loss: {name}, vocabulary of {_LARGE_VOCABULARY:,}",
             partial(_compare_loss, dut, dtype, 3, _LARGE_VOCABULARY),
         )
+    if dut.kernels.unnormalized_gradient_:
+        yield "softmax: bf16, in one pass", partial(_one_pass, dut)
 
 
 def random_logits(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
@@ -136,6 +138,24 @@ def _extremes(dut: DeviceUnderTest, dtype: torch.dtype) -> None:
         raise MismatchError(f"gradients of {scales} were stored as {gradient.cpu()[:, 0].tolist()}")
 
 
+def _one_pass(dut: DeviceUnderTest) -> None:
+    assert dut.kernels.unnormalized_gradient_
+    logits, labels = random_logits(6, 20_001, torch.bfloat16), torch.tensor([0, 20_000, 9000, 3, 4, 12_345])
+    logits[1, :-1:2] = logits[2, :8500] = -math.inf
+    logits[3, 9000], logits[3, 19_000] = 150, 175  # Each is far above all that came before it.
+    logits[4] -= 200
+    overwritten, exact = dut.put(logits), logits.double()
+    statistics = dut.kernels.unnormalized_gradient_(overwritten, dut.put(labels)).cpu()
+    row_max, sum_exp, target_logit, _ = statistics.unbind(1)
+    losses = torch.nn.functional.cross_entropy(exact, labels, reduction="none")
+    error = _ARITHMETIC_ERROR[torch.float32]
+    expect_within("the losses", row_max - target_logit + sum_exp.log(), torch.float32, losses, error * (1 + losses))
+    is_label = torch.nn.functional.one_hot(labels, logits.shape[1])
+    gradient = (exact.softmax(1) - is_label) * sum_exp[:, None]
+    allowance = torch.finfo(logits.dtype).eps * gradient.abs() + (error * is_label + _NEGLIGIBLE) * sum_exp[:, None]
+    expect_within("the unnormalized gradient", overwritten, logits.dtype, gradient, allowance)
+
+
 def _options(dut: DeviceUnderTest, dtype: torch.dtype) -> None:
     tokens, vocabulary = 13, 301
     compare = partial(_compare_loss, dut, dtype, tokens, vocabulary)
@@ -154,7 +174,7 @@ def _compare_loss(dut: DeviceUnderTest, dtype: torch.dtype, tokens: int, vocabul
     arguments = {"hidden": hidden, "weight": weight, "labels": labels, **options}
     grad_output = 256 * (torch.rand(tokens if options.get("reduction") == "none" else ()) + 0.5)  # As a loss scale is.
 
-    def loss_and_gradients(backend: str, place: Any) -> dict[str, Tensor]:
+    def loss_and_gradients(backend: Literal["native", "python"], place: Any) -> dict[str, Tensor]:
         placed = {name: place(x) if isinstance(x, Tensor) else x for name, x in arguments.items()}
         operands = {name: placed[name].requires_grad_() for name in ("hidden", "weight", "bias") if name in placed}
         with use_backend(backend):

@@ -109,4 +109,6 @@ def _operand_dtype(hidden: Tensor, weight: Tensor | None, bias: Tensor | None) -
             raise TypeError(f"{name} must be fp32, bf16, fp16 or fp64, got {tensor.dtype}")
         if after_autocast(tensor) != after_autocast(hidden):
             raise TypeError(f"{name} is {tensor.dtype}, but hidden is {hidden.dtype}")
+    if weight is not None and device_type == "npu" and after_autocast(hidden) == torch.float64:
+        raise TypeError("an NPU has no fp64 matrix product, so hidden and weight must be fp32, bf16 or fp16")
     return after_autocast(hidden)

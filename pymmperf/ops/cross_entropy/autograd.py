@@ -15,13 +15,17 @@ import torch
 from torch import Tensor
 
 from pymmperf.backend.flag import device_kernels
-from pymmperf.backend.kernels import accumulation_dtype, multiply_
+from pymmperf.backend.kernels import accumulation_dtype
 from pymmperf.ops.checks import HOST_WORK_TAGS, has_tangent
 from pymmperf.ops.cross_entropy.chunks import Settings, run_chunks
 from pymmperf.ops.cross_entropy.shards import VocabularyShard
 from pymmperf.ops.cross_entropy.small import is_small, small_loss
 
 _Run = Callable[..., tuple[Tensor, ...]]
+
+# An Ascend A2 multiplies 16-bit values by an fp32 tensor through two fp32 copies, so gradients are scaled in tiles.
+_BYTES_PER_SCALED_ELEMENT = 16
+_MAX_SCALED_ELEMENTS = 1 << 23
 
 
 def _in_chunks(
@@ -69,9 +73,16 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...], rec
 def _scale_(gradients: list[Tensor], factor: Tensor, settings: Settings) -> None:
     if factor.is_cpu and factor.item() == 1:
         return
-    kernels = device_kernels(settings.backend, factor.device)
+    kernels = device_kernels(settings.backend, factor.device, "loss")
     for gradient in gradients:
-        (multiply_ if kernels is None else kernels.scale_)(gradient, factor)
+        if kernels is not None and kernels.scale_rows_ is not None:
+            kernels.scale_rows_(gradient.view(1, -1), factor.view(1))
+        elif gradient.is_cpu or gradient.dtype == factor.dtype:
+            gradient.mul_(factor)
+        else:
+            size = min(_MAX_SCALED_ELEMENTS, max(1, settings.workspace_bytes // _BYTES_PER_SCALED_ELEMENT))
+            for tile in gradient.view(-1).split(size):
+                tile.mul_(factor.view(1))  # A factor with no dimensions would first be rounded to 16 bits.
 
 
 def _gradients(ctx: Any, grad_output: Tensor) -> list[Tensor | None]:

@@ -56,6 +56,12 @@ def run_chunks(
     max_rows = max_chunk_rows(hidden, weight, labels.numel(), settings) if shard is None else shard.max_chunk_rows
     wants_hidden, wants_weight, wants_bias = wanted
     hidden_gradient = workspace.allocate(hidden.shape, hidden.dtype).zero_() if wants_hidden else None
+    # In one pass the logits' gradient lacks a factor in each row, which the much smaller operands then get.
+    native = kernels.kernels if isinstance(kernels, NativeSoftmax) else None
+    one_pass, scale_rows_ = (native.unnormalized_gradient_, native.scale_rows_) if native else (None, None)
+    has_options = settings.label_smoothing or settings.z_loss or settings.softcap or wants_bias or shard
+    if has_options or weight is None or head.dtype != torch.bfloat16 or not any(wanted):
+        one_pass = scale_rows_ = None
     tokens = CountedTokens(labels, token_weights, settings.ignore_index, vocabulary, dtype, _counting_budget(settings))
     chunk_count = max(1, -(-tokens.count // max_rows))  # The fewest: each chunk reads the whole weight twice.
     chunk_rows = max(1, -(-tokens.count // chunk_count))
@@ -73,7 +79,10 @@ def run_chunks(
             row_labels = row_labels - shard.start
         if settings.reduction == "mean":
             row_weights = torch.where(tokens.total_weight == 0, 0, row_weights / tokens.total_weight)
-        statistics = kernels.statistics(logits, row_labels) if columns else statistics_of_nothing(len(rows), loss)
+        if columns:
+            statistics = (one_pass or kernels.statistics)(logits, row_labels)
+        else:
+            statistics = statistics_of_nothing(len(rows), loss)
         if shard is not None:
             statistics = combine_statistics(shard.gather(statistics))
         losses = row_weights * _row_losses(statistics, vocabulary, settings)
@@ -86,10 +95,16 @@ def run_chunks(
 
         if grad_output is not None:
             row_weights = row_weights * (grad_output.take(rows) if per_token else grad_output)
-        kernels.gradient_(logits, row_labels, _gradient_factors(statistics, row_weights, vocabulary, settings))
+        if scale_rows_:
+            row_factors = row_weights / statistics[:, 1]
+            scale_rows_(states, row_factors)
+        else:
+            kernels.gradient_(logits, row_labels, _gradient_factors(statistics, row_weights, vocabulary, settings))
         if hidden_gradient is not None:
-            by_token = hidden_gradient.view(labels.numel(), hidden.shape[-1])
-            by_token.index_copy_(0, rows, head.hidden_gradient(logits, hidden.dtype))
+            of_rows = head.hidden_gradient(logits, hidden.dtype)
+            if scale_rows_:
+                scale_rows_(of_rows, row_factors)
+            hidden_gradient.view(labels.numel(), hidden.shape[-1]).index_copy_(0, rows, of_rows)
         if wants_weight and isinstance(head, Head):
             head.add_weight_gradient(logits, states, is_last=(chunk + 1) * chunk_rows >= tokens.count)
         if wants_bias and isinstance(head, Head):
@@ -132,9 +147,11 @@ def _counting_budget(settings: Settings) -> int:
 def _make_components(
     hidden: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Settings
 ) -> tuple[Workspace, Head | NoHead, Softmax]:
-    native = device_kernels(settings.backend, hidden.device, settings.operand_dtype == torch.float64)
+    native = device_kernels(settings.backend, hidden.device, "loss", settings.operand_dtype == torch.float64)
     workspace = Workspace(hidden.device, huge_pages=native is not None and hidden.is_cpu)
-    kernels = NativeSoftmax(settings.softcap, native) if native else FallbackSoftmax(settings.softcap, workspace)
+    kernels: Softmax = FallbackSoftmax(settings.softcap, workspace, has_smoothing=settings.label_smoothing > 0)
+    if native:
+        kernels = NativeSoftmax(settings.softcap, native)
     if weight is None:
         return workspace, NoHead(hidden.dtype), kernels
     return workspace, Head(weight, bias, settings.operand_dtype, workspace, settings.workspace_bytes // 8), kernels

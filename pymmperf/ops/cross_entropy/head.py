@@ -51,7 +51,7 @@ class Head:
 
         vocabulary, width = weight.shape
         self._tile_rows, self.tile_bytes = vocabulary, 0
-        if self._converts or not self._adds_directly(self._sum_dtype):
+        if self._converts or not self._adds_whole(self._sum_dtype):
             elements = tile_bytes // _BYTES_PER_TILE_ELEMENT
             elements = min(elements, _CPU_TILE_ELEMENTS) if weight.is_cpu else elements
             rows = max(1, elements // max(width, 1))
@@ -65,6 +65,10 @@ class Head:
     def _adds_directly(self, total_dtype: torch.dtype) -> bool:
         """Whether a product can write into a sum of that dtype."""
         return total_dtype == self.dtype or (self._has_wide_product and total_dtype == torch.float32)
+
+    def _adds_whole(self, total_dtype: torch.dtype) -> bool:
+        """Whether it can do so with no temporary of the sum's size. CANN may stage a wide product in one."""
+        return total_dtype == self.dtype or (self._adds_directly(total_dtype) and self._weight.device.type != "npu")
 
     def _spans(self) -> Iterator[slice]:
         return (slice(start, start + self._tile_rows) for start in range(0, len(self._weight), self._tile_rows))
@@ -113,7 +117,7 @@ class Head:
         if total is None:
             # A single chunk has nothing to accumulate.
             total = self._workspace.allocate(weight.shape, weight.dtype if is_last else self._sum_dtype)
-        for span in [slice(None)] if self._adds_directly(total.dtype) else self._spans():
+        for span in [slice(None)] if self._adds_whole(total.dtype) else self._spans():
             self._accumulate("tile", total[span], logit_gradient[:, span].T, hidden, overwrite=is_first)
         if is_last and total.dtype != weight.dtype:
             total = self._workspace.allocate(weight.shape, weight.dtype).copy_(total)
@@ -126,7 +130,7 @@ class Head:
 
 
 class NoHead:
-    """Stands in for a `Head` when the caller has the logits already. The kernels overwrite a chunk's copy of them."""
+    """Replaces a `Head` when the caller has the logits already. The kernels overwrite a chunk's copy of them."""
 
     tile_bytes = 0
 

@@ -1,6 +1,5 @@
 """The softmax cross-entropy kernel pair of each back end. csrc/ops/schemas.cpp defines what the two compute."""
 
-import math
 from typing import Protocol
 
 import torch
@@ -10,7 +9,9 @@ from pymmperf.backend.kernels import Kernels, accumulation_dtype
 from pymmperf.ops.cross_entropy.workspace import Workspace
 
 # Smaller probabilities count as 0. They would become denormal numbers, on which CPUs multiply many times slower.
-_LOG_SMALLEST_PROBABILITY = {torch.float32: -80 * math.log(2), torch.float64: -900 * math.log(2)}
+_MIN_PROBABILITY = {torch.float32: 2.0**-80, torch.float64: 2.0**-900}
+# Those that are too rare to show in a sample are also too rare to cost time.
+_SAMPLE_STEP = 61
 
 
 class Softmax(Protocol):
@@ -24,16 +25,16 @@ class Softmax(Protocol):
 
 class NativeSoftmax:
     def __init__(self, softcap: float, kernels: Kernels) -> None:
-        self._softcap, self._kernels = softcap, kernels
+        self._softcap, self.kernels = softcap, kernels
 
     def scratch_bytes_per_logit(self, dtype: torch.dtype) -> int:
         return 0
 
     def statistics(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return self._kernels.softmax_statistics(logits, labels, self._softcap)
+        return self.kernels.softmax_statistics(logits, labels, self._softcap)
 
     def gradient_(self, logits: Tensor, labels: Tensor, factors: Tensor) -> None:
-        self._kernels.softmax_gradient_(logits, labels, factors, self._softcap)
+        self.kernels.softmax_gradient_(logits, labels, factors, self._softcap)
 
 
 def _label_columns(labels: Tensor, width: int) -> tuple[Tensor, Tensor]:
@@ -43,10 +44,13 @@ def _label_columns(labels: Tensor, width: int) -> tuple[Tensor, Tensor]:
 
 
 class FallbackSoftmax:
-    """Plain torch on any device. It works in place, and keeps the exponentials for the gradient."""
+    """Plain torch on any device, around the platform's fused softmax. It keeps the probabilities for the gradient.
 
-    def __init__(self, softcap: float, workspace: Workspace) -> None:
-        self._softcap, self._workspace = softcap, workspace
+    Only label smoothing reads the sum of the logits, or gives a uniform factor. Without it, both are taken as 0.
+    """
+
+    def __init__(self, softcap: float, workspace: Workspace, has_smoothing: bool = True) -> None:
+        self._softcap, self._workspace, self._has_smoothing = softcap, workspace, has_smoothing
 
     def scratch_bytes_per_logit(self, dtype: torch.dtype) -> int:
         wide = accumulation_dtype(dtype)
@@ -59,18 +63,29 @@ class FallbackSoftmax:
             self._slopes = self._workspace.buffer("slopes", z.shape, z.dtype)
             torch.addcmul(z.new_ones(()), z, z, value=-1, out=self._slopes)
             z.mul_(self._softcap)
-        # Finite, so that a vocabulary shard of -inf adds 0 rather than NaN.
-        self._row_max = z.amax(1, keepdim=True).clamp_(min=torch.finfo(z.dtype).min)
+        # 16-bit logits are half the bytes, but an NPU would first widen them into a temporary.
+        peak, peak_column = (logits if logits.is_cuda and not self._softcap else z).max(1, keepdim=True)
         columns, is_here = _label_columns(labels, z.shape[1])
-        target_logit, total = torch.where(is_here, z.gather(1, columns), 0), z.sum(1, keepdim=True)
-        self._exps = torch.threshold_(z.sub_(self._row_max), _LOG_SMALLEST_PROBABILITY[z.dtype], -math.inf).exp_()
-        return torch.cat([self._row_max, self._exps.sum(1, keepdim=True), target_logit, total], dim=1)
+        target_logit = torch.where(is_here, z.gather(1, columns), 0)
+        total = z.sum(1, keepdim=True) if self._has_smoothing else torch.zeros_like(target_logit)
+        # A vocabulary shard of -inf gets one finite logit, so that it adds 0 rather than NaN.
+        self._row_max = peak.to(z.dtype).clamp(min=torch.finfo(z.dtype).min)
+        z.scatter_(1, peak_column, self._row_max)
+        self._probabilities = torch.softmax(z, 1, out=z)
+        self._sum_exp = (peak == self._row_max) / z.gather(1, peak_column)
+        if z.is_cpu and (z[:, ::_SAMPLE_STEP].amin(1) < _MIN_PROBABILITY[z.dtype]).any():
+            torch.threshold_(z, _MIN_PROBABILITY[z.dtype], 0)
+        return torch.cat([self._row_max, self._sum_exp, target_logit, total], dim=1)
 
     def gradient_(self, logits: Tensor, labels: Tensor, factors: Tensor) -> None:
         shift, scale, uniform, hit = factors.split(1, dim=1)
-        gradient = torch.addcmul(-uniform, self._exps, scale * (self._row_max - shift).exp(), out=self._exps)
+        gradient, scale = self._probabilities, scale * self._sum_exp * (self._row_max - shift).exp()
+        if self._has_smoothing:
+            torch.addcmul(-uniform, gradient, scale, out=gradient)
+        else:
+            gradient.mul_(scale)
         columns, is_here = _label_columns(labels, logits.shape[1])
-        gradient.scatter_add_(1, columns, torch.where(is_here, -hit, 0))
+        gradient.scatter_(1, columns, gradient.gather(1, columns) - torch.where(is_here, hit, 0))
         if self._softcap:
             gradient.mul_(self._slopes)
         if gradient.dtype != logits.dtype:

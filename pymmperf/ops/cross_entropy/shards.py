@@ -21,7 +21,7 @@ class VocabularyShard(NamedTuple):
 
 
 def statistics_of_nothing(rows: int, like: Tensor) -> Tensor:
-    """Of a shard with no logits, which the kernels refuse."""
+    """Return neutral softmax statistics for an empty vocabulary shard."""
     statistics = like.new_zeros(rows, 4)
     statistics[:, 0] = torch.finfo(like.dtype).min
     return statistics

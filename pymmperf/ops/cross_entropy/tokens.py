@@ -7,11 +7,11 @@ from torch import Tensor
 
 # Indices, labels, weights and masks, with their temporaries.
 _BYTES_PER_TOKEN = 64
-_SMALLEST_BLOCK = 256
+_MIN_BLOCK, _MAX_BLOCK = 256, 1 << 30
 
 
 def _block_size(budget_bytes: int) -> int:
-    return max(_SMALLEST_BLOCK, budget_bytes // _BYTES_PER_TOKEN)
+    return min(_MAX_BLOCK, max(_MIN_BLOCK, budget_bytes // _BYTES_PER_TOKEN))
 
 
 def counting_bytes(tokens: int, budget_bytes: int) -> int:
@@ -28,7 +28,7 @@ def label_error(position: list[int], label: int, vocabulary: int, ignore_index: 
 class CountedTokens:
     """Those with a label and a weight other than 0, by flat index. The labels are read a block at a time.
 
-    Only the constructor waits for the device, once for each block.
+    Only the constructor makes a host sync, once for each block.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class CountedTokens:
         self._block_counts: list[int] = []
         self._first_block = labels.new_empty(0, dtype=torch.int64)
         for indices, block_labels, counts in self._blocks():
-            # The device is idle from the wait to the first product, so all that can be queued before the wait is.
+            # The device is idle from the sync to the first product, so everything possible is queued before it.
             self.total_weight += torch.where(counts, self.weights(indices), 0).sum()
             if not self._block_counts:
                 self._first_block = _chosen_first(indices, counts)
@@ -88,11 +88,13 @@ class CountedTokens:
 
 
 def _chosen_first(values: Tensor, mask: Tensor) -> Tensor:
-    """Begins with `values[mask]`, which on an accelerator would wait to learn their number."""
+    """For consecutive `values`, begins with `values[mask]`, which on an accelerator would be a host sync."""
     if values.is_cpu:
         return values[mask]
-    places = torch.where(mask, mask.cumsum(0), 0)  # All that is left out lands in place 0.
-    return values.new_empty(len(values) + 1).scatter_(0, places, values)[1:]
+    # In int32, because an NPU leaves int64 sums and scatters to its slow AI CPU.
+    places = torch.where(mask, mask.cumsum(0, dtype=torch.int32), 0).long()  # All that is left out lands in place 0.
+    offsets = torch.arange(len(values), dtype=torch.int32, device=values.device)
+    return offsets.new_zeros(len(values) + 1).scatter_(0, places, offsets)[1:] + values[:1]
 
 
 def unravel(indices: Tensor, shape: torch.Size) -> list[Tensor]:

@@ -6,19 +6,22 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from pymmperf.backend import ascend
+
 
 def add_wide_product_(total: Tensor, left: Tensor, right: Tensor, overwrite: bool) -> None:
     torch.addmm(total, left, right, out_dtype=total.dtype, beta=0 if overwrite else 1, out=total)
 
 
 def has_wide_product(dtype: torch.dtype, device: torch.device) -> bool:
-    # torch_npu has the overload too, but leaves it to CANN, whose refusal can surface later on another thread.
-    return device.type == "cuda" and dtype.itemsize == 2 and _passes_trial(dtype, device)
+    # An older CANN is not tried, because its refusal can surface later and on another thread.
+    is_offered = device.type == "cuda" or (device.type == "npu" and ascend.has_wide_product())
+    return is_offered and dtype.itemsize == 2 and _passes_trial(dtype, device)
 
 
 @cache
 def _passes_trial(dtype: torch.dtype, device: torch.device) -> bool:
-    """Some releases lack `out_dtype`, and some have it but refuse an fp32 addend. Waits for the device, once."""
+    """Some releases lack `out_dtype`, and some have it but refuse an fp32 addend. This makes one host sync."""
     size = 16
     operand = torch.full((size, size), 1 + 2**-7, dtype=dtype, device=device)
     total = torch.full((size, size), math.nan, dtype=torch.float32, device=device)

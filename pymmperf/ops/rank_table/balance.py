@@ -72,8 +72,25 @@ def plan_balance(
     max(mean load, largest cost) while moving little of `sizes` (default: the costs). It is never worse than the
     input, and moves nothing if the input is within tolerance or cannot be improved.
 
-    `items_per_rank`, one number or one for each rank, fixes how many items each rank ends with. If the input does
-    not meet it, items move to meet it even where that raises the busiest load.
+    It makes no collective. Ranks that pass the same arguments get the same plan, on either back end.
+
+    Args:
+        costs: [items], integers that are not negative.
+        owners: [items], each in [0, world_size).
+        sizes: [items], what it costs to move each item.
+        items_per_rank: one number, or [world_size]. It fixes how many items each rank ends with. If the input does
+            not meet it, items move to meet it even where that raises the busiest load.
+
+    Returns:
+        A `Plan`, with each item's destination and the loads before and after.
+
+    Raises:
+        ValueError: if the lengths differ, a cost or size is negative, an owner is outside the world, or
+            `items_per_rank` does not add up to the number of items.
+
+    Example:
+        >>> pymmperf.plan_balance(costs=[4, 3, 1], owners=[0, 0, 1], world_size=2).loads_after
+        tensor([4, 4])
     """
     world_size = as_world_size("world_size", world_size)
     tolerance = as_tolerance(tolerance)

@@ -27,9 +27,23 @@ from pymmperf.ops.segments.copy import copy_segments
 
 
 def take_segments(x: Tensor, starts: Integers, lengths: Integers, *, dim: int = 0) -> Tensor:
-    """The runs `[start, start + length)` of `x` along `dim`, joined in the order given.
+    """Join the runs `[start, start + length)` of `x` along `dim`, in the order given. Makes no collective.
 
-    Runs may be empty and may overlap; the gradients of overlapping runs add up.
+    Args:
+        x: [..., rows, ...], with the rows at `dim`.
+        starts: [runs]. Runs may be empty and may overlap; the gradients of overlapping runs add up.
+        lengths: [runs]. Keep both on the host: reading them from a device is a host sync.
+
+    Returns:
+        [..., sum(lengths), ...], new and contiguous.
+
+    Raises:
+        IndexError: if a run reaches outside `x`, or `dim` is out of range.
+        ValueError: if a length is negative, or there are not as many lengths as starts.
+
+    Example:
+        >>> pymmperf.take_segments(torch.arange(10), starts=[7, 0], lengths=[3, 2])
+        tensor([7, 8, 9, 0, 1])
     """
     check_tensor("x", x)
     dim, backend = wrap_dim(dim, x.dim()), requested_backend()
@@ -41,9 +55,25 @@ def take_segments(x: Tensor, starts: Integers, lengths: Integers, *, dim: int = 
 def pad_segments(
     x: Tensor, lengths: Integers, *, dim: int = 0, length: int | None = None, side: str = "right", fill: float = 0
 ) -> Tensor:
-    """Turn the `sum(lengths)` rows of `x` at `dim` into `[len(lengths), length]`, with `fill` on the given `side`.
+    """Pad items that lie end to end along `dim` to one length. Makes no collective.
 
-    `length` defaults to the longest.
+    Args:
+        x: [..., sum(lengths), ...], with the rows at `dim`.
+        lengths: [items]. Keep them on the host: reading them from a device is a host sync.
+        length: the padded length. The default is the longest item's.
+        side: where the padding goes, "right" or "left".
+        fill: the padding's value, which the dtype of `x` must hold.
+
+    Returns:
+        [..., items, length, ...], new and contiguous.
+
+    Raises:
+        ValueError: if `lengths` do not add up to the rows of `x`, one exceeds `length`, or `fill` does not fit.
+
+    Example:
+        >>> pymmperf.pad_segments(torch.tensor([1, 2, 3]), [1, 2], fill=-1)
+        tensor([[ 1, -1],
+                [ 2,  3]])
     """
     check_tensor("x", x)
     dim, backend = wrap_dim(dim, x.dim()), requested_backend()
@@ -57,9 +87,23 @@ def pad_segments(
 
 
 def unpad_segments(padded: Tensor, lengths: Integers, *, dim: int = 0, side: str = "right") -> Tensor:
-    """The inverse of `pad_segments`: turn `[len(lengths), length]` at `dim` into `sum(lengths)` rows.
+    """Drop the padding and join the items: the inverse of `pad_segments`. Makes no collective.
 
-    `dim` is the dimension of the result, so the value given to `pad_segments` undoes it, negative or not.
+    Args:
+        padded: [..., items, length, ...].
+        lengths: [items].
+        dim: the rows' dimension in the result, so the value given to `pad_segments` undoes it, negative or not.
+        side: where the padding is, "right" or "left".
+
+    Returns:
+        [..., sum(lengths), ...], new and contiguous.
+
+    Raises:
+        ValueError: if there is not one length for each item, or one exceeds the padded length.
+
+    Example:
+        >>> pymmperf.unpad_segments(torch.tensor([[1, -1], [2, 3]]), [1, 2])
+        tensor([1, 2, 3])
     """
     check_tensor("padded", padded)
     if padded.dim() < 2:
@@ -71,11 +115,9 @@ def unpad_segments(padded: Tensor, lengths: Integers, *, dim: int = 0, side: str
 
 
 def _check_result_size(x: Tensor, dim: int, rows: int) -> None:
-    if is_traced(x):
+    if is_traced(x) or 0 < x.numel() * rows <= MAX_ELEMENTS:
         return
-    shape = list(x.shape)
-    shape[dim] = rows
-    if (elements := math.prod(shape)) > MAX_ELEMENTS:
+    if (elements := math.prod(x.shape[:dim]) * rows * math.prod(x.shape[dim + 1 :])) > MAX_ELEMENTS:
         raise ValueError(f"the result would have {elements} elements, more than the limit of {MAX_ELEMENTS}")
 
 

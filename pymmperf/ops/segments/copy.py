@@ -29,7 +29,9 @@ def _copy(
 
     `reverse` reads the table from target to source, adding where runs overlap: the gradient of the copy.
     """
-    kernels = device_kernels(backend, x.device, scale != 1 and x.dtype in _DOUBLES) or fallback
+    # Only the fallback can be captured in a graph, since it then uploads no table.
+    asked = "python" if backend == "auto" and fallback.is_capturing(x) else backend
+    kernels = device_kernels(asked, x.device, "segments", scale != 1 and x.dtype in _DOUBLES) or fallback
     if reverse:
         if (reversed_table := (native_module(backend) or fallback).reverse_table(table)) is None:
             return fallback.add_segments_back(x, table, dim, row_shape, scale)

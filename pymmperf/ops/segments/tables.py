@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pymmperf.backend.flag import native_module
 from pymmperf.ops.checks import as_int_array
-from pymmperf.ops.segments import fallback
+from pymmperf.ops.segments import fallback, short_tables
 
 
 def _as_host_tensor(name: str, values: Any) -> Tensor:
@@ -29,7 +29,7 @@ def _table_builder(name: str, array_names: tuple[str, ...], scalars: str) -> Cal
 
     def build(backend: str, *arguments: Any) -> tuple[Tensor, int]:
         native = native_module(backend)
-        if native is not None and (result := getattr(native, name)(*arguments)) is not None:
+        if (result := getattr(native or short_tables, name)(*arguments)) is not None:
             return result
         arrays, rest = map(as_int_array, array_names, arguments), arguments[array_count:]
         if native is not None:

@@ -44,6 +44,13 @@ def _matmul_backward(gradient, left, right, wanted):
         return torch.autograd.grad(torch.matmul(*operands), operands, gradient)
 
 
+def _wide_addmm(total, left, right, out_dtype, *, out, **factors):
+    return torch.addmm(total, left.to(out_dtype), right.to(out_dtype), out=out, **factors)
+
+
+_WITHOUT_A_CPU_KERNEL = {aten.matmul_backward.default: _matmul_backward, aten.addmm.dtype_out: _wide_addmm}
+
+
 class BuiltInOperators(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -97,7 +104,7 @@ class BuiltInOperators(TorchDispatchMode):
             host_view(moved).copy_(result)
             return moved
 
-        run = _matmul_backward if operator is aten.matmul_backward.default else operator
+        run = _WITHOUT_A_CPU_KERNEL.get(operator, operator)
         return pytree.tree_map(to_device, run(*args, **kwargs))
 
 
