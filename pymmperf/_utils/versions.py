@@ -74,6 +74,11 @@ def leaves_that_fsdp2_finds(output: Any) -> list[Any]:
     return _pytree.tree_leaves(output)
 
 
+def is_zero3_parameter(parameter: Tensor) -> bool:
+    """DeepSpeed numbers the parameters that it has partitioned."""
+    return hasattr(parameter, "ds_id")
+
+
 def is_fsdp1_wrapper(module: nn.Module) -> bool:
     return hasattr(module, "_fsdp_wrapped_module")
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pymmperf._utils.eager import profiled
 from pymmperf.distributed.tensor_meta import main_device, row_bytes
 from pymmperf.distributed.transfers import Ragged, Transfers
 from pymmperf.ops.checks import IntArray, Integers, as_int_array, check_ranks, checked_total, wrap_dim
@@ -35,6 +36,8 @@ class ExchangePlan:
 
     bytes_moved = 0
     """By all ranks together, in the forward passes so far."""
+    started = 0
+    """The calls of `dispatch` and `combine` that got as far as their collective."""
 
     def __init__(
         self,
@@ -155,8 +158,11 @@ class ExchangePlan:
             self.bytes_moved += row_bytes(x, own_dim) * int(rows[direction.forward.moved].sum())
             layouts.append(Ragged(own_dim, rows))
         if not tensors or (self.is_identity and anchors is None):
-            return ExchangeHandle(lambda: list(tensors))
-        return _start(direction, tensors, layouts, anchors or ())
+            handle = ExchangeHandle(lambda: list(tensors))
+        else:
+            handle = _start(direction, tensors, layouts, anchors or ())
+        self.started += 1
+        return handle
 
 
 class ExchangeHandle(NamedTuple):
@@ -193,7 +199,8 @@ class _Start(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, state: _State, *inputs: Tensor) -> Tensor:
         tensors, anchors = inputs[: len(state.layouts)], inputs[len(state.layouts) :]
-        state.pending = state.direction.forward.start([x.detach() for x in tensors], state.layouts)
+        with profiled("exchange.start"):
+            state.pending = state.direction.forward.start([x.detach() for x in tensors], state.layouts)
         ctx.state, ctx.anchors = state, [(x.shape, x.new_zeros(())) for x in anchors]
         return torch.empty(0, dtype=torch.float32, device=main_device(tensors))
 
@@ -208,7 +215,8 @@ class _Start(torch.autograd.Function):
 class _Wait(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, state: _State, link: Tensor) -> tuple[Tensor, ...]:
-        ctx.state, ctx.device, results = state, link.device, state.wait()
+        with profiled("exchange.wait"):
+            ctx.state, ctx.device, results = state, link.device, state.wait()
         ctx.mark_non_differentiable(*(x for x, needed in zip(results, state.requires_grad, strict=True) if not needed))
         # Activation checkpointing recomputes up to the last saved tensor, once the first is needed. Saving one here
         # makes every rank repeat this exchange, and before its backward one, whatever else the ranks have saved.

@@ -91,28 +91,24 @@ class Metadata:
         history = _histories.setdefault(self._group, _History())
         while len(history.objects) > _MAX_OBJECTS:  # The oldest is the same one on every rank.
             del history.objects[next(iter(history.objects))]
-        if error is None:
-            try:
-                row = self._row(history)
-            except Exception as raised:
-                error = raised
-        if error is not None:
-            row = _make_row(np.zeros(0, dtype=np.int64), pickle.dumps(_describe_error(error)), _ERROR_DIGEST)
-
-        rows = _gather_rows(row, max(_MIN_CAPACITY, 2 * max(history.longest)), self._group)
-        counts, words, digests = rows[:, :_HEADER].T
-        if (longest := int((counts + words).max())) > rows.shape[1] - _HEADER:
-            rows = _gather_rows(row, longest, self._group)
-        history.longest.append(int(counts.max()))
+        try:
+            row = self._row(history) if error is None else _error_row(error)
+        except Exception as raised:
+            share_error(self._group, raised)
+            raise
+        rows = _gather_rows(row, self._group)
+        counts, _, digests = rows[:, :_HEADER].T
 
         def unpickle(rank: int) -> Any:
             return pickle.loads(rows[rank, _HEADER + counts[rank] :].tobytes())  # pickle ignores trailing bytes.
 
         if (failed := first_true(digests == _ERROR_DIGEST)) is not None:
-            shared = _rebuild_error(failed, *unpickle(failed))
-            if error is None or isinstance(error, StopIteration) or (type(error), len(error.args)) == (type(shared), 1):
-                raise shared from error
-            raise error
+            # No variable holds the new error, since that would keep this frame's callers alive until a collection.
+            builtin, class_name, message = unpickle(failed)
+            is_plain = error is not None and (type(error), len(error.args), class_name) == (builtin, 1, None)
+            if error is None or is_plain or isinstance(error, StopIteration):
+                raise _rebuild_error(failed, builtin, class_name, message) from error
+            return
         distinct, first_ranks, index = np.unique(digests, return_index=True, return_inverse=True)
         for digest, rank in zip(distinct.tolist(), first_ranks.tolist(), strict=True):
             if digest not in history.objects:
@@ -176,6 +172,11 @@ def comparable(option: object) -> object:
     return option if is_plain else getattr(option, "__name__", type(option).__name__)
 
 
+def share_error(group: dist.ProcessGroup, error: Exception) -> None:
+    """Join the `all_gather_metadata` in which the other ranks wait, and make them raise `error`. This rank returns."""
+    _gather_rows(_error_row(error), group)
+
+
 def _assert_equal(name: str, expected: Any, first: int, found: Any, rank: int) -> None:
     if found != expected:
         raise ValueError(f"{name} is {expected} on rank {first} of the group, but {found} on rank {rank}")
@@ -191,10 +192,21 @@ def _make_row(sizes: IntArray, pickled: bytes, digest: int) -> IntArray:
     return np.concatenate([[len(sizes), len(words), digest], sizes, words])
 
 
-def _gather_rows(row: IntArray, capacity: int, group: dist.ProcessGroup) -> IntArray:
-    padded = np.zeros(_HEADER + capacity, dtype=np.int64)
-    padded[: len(row)] = row[: len(padded)]
-    return all_gather_equal(torch.from_numpy(padded), group).numpy()
+def _error_row(error: Exception) -> IntArray:
+    return _make_row(np.zeros(0, dtype=np.int64), pickle.dumps(_describe_error(error)), _ERROR_DIGEST)
+
+
+def _gather_rows(row: IntArray, group: dist.ProcessGroup) -> IntArray:
+    """Return [ranks, width]. If some row does not fit the usual width, all ranks see that and gather again."""
+    recent = _histories.setdefault(group, _History()).longest
+    needed = _HEADER + max(_MIN_CAPACITY, 2 * max(recent))
+    while True:
+        padded = np.zeros(needed, dtype=np.int64)
+        padded[: len(row)] = row[:needed]
+        rows = all_gather_equal(torch.from_numpy(padded), group).numpy()
+        if (needed := _HEADER + int(rows[:, :2].sum(axis=1).max())) <= len(padded):
+            recent.append(int(rows[:, 0].max()))
+            return rows
 
 
 def _describe_error(error: Exception) -> tuple[type[Exception], str | None, str]:

@@ -185,6 +185,14 @@ def checked_denominator(denominator: float | Tensor | None, targets: Targets, mo
             raise ValueError(f"the denominator was counted for mode={denominator.mode!r}, but the mode is {mode!r}")
         if not denominator.is_packed and targets.is_packed:
             raise ValueError("the batch is packed, but loss_denominator was not given cu_seqlens")
+        is_dummy = (
+            mode in ("micro_batch_mean", "sample_mean") and not targets.divisor_share and targets.labels.numel() > 1
+        )
+        if is_dummy and not denominator.is_packed and not denominator.has_dummies:
+            raise ValueError(
+                "the batch is only padding, but loss_denominator has counted it as a sample; give it cu_seqlens, "
+                "or the labels as balance_samples made them, before they move to a device"
+            )
     if isinstance(denominator, Tensor):
         if denominator.numel() != 1 or denominator.requires_grad:
             raise ValueError(f"denominator must be one constant number, got {denominator!r}")

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from pymmperf._utils.eager import run_eagerly
+from pymmperf.context_parallel.documents import DUMMY_MARK
 from pymmperf.context_parallel.sharding import SequenceSharding
 from pymmperf.distributed.groups import GroupLike, resolve_group
 from pymmperf.distributed.metadata import all_gather_metadata
@@ -25,6 +26,8 @@ class Denominator(float):
 
     mode: LossMode
     is_packed: bool
+    has_dummies = False
+    """Whether it has left out a padded dummy sample of `balance_samples` on this rank."""
 
 
 @run_eagerly
@@ -75,6 +78,7 @@ def loss_denominator(
         metadata.assert_same("within dp_group, shifted", bool, counts > 0)
     result = Denominator(mean_of_shares(mode, encoded))
     result.mode, result.is_packed = mode, cu_seqlens is not None
+    result.has_dummies = any(hasattr(batch, DUMMY_MARK) for batch in batches)
     return result
 
 

@@ -71,5 +71,6 @@ def make_targets(labels: Tensor, mode: str, cu_seqlens: Integers | None, ignore_
     width, lengths = max(given.shape[-1], 1), np.diff(bounds)
     starts = bounds[:-1][(lengths > 1) & (lengths < width)]
     labels_by_row = given if shifted else given[..., 1:]
-    is_packed = len(starts) > 0 and bool((starts % width).any() or (labels_by_row != ignore_index).sum() != count)
+    has_inner_samples = mode in ("sample_mean", "sqrt_weighted") and (starts % width).any()
+    is_packed = len(starts) > 0 and bool(has_inner_samples or (labels_by_row != ignore_index).sum() != count)
     return Targets(labels, weights, bounds, total, is_packed)

@@ -19,7 +19,7 @@ def is_fully_sharded(module: nn.Module) -> bool:
 
 def has_own_collectives(module: nn.Module) -> bool:
     """Whether sharded parameters (FSDP, DTensor, ZeRO-3) or batch statistics make the module talk to other ranks."""
-    if any(hasattr(p, "device_mesh") or hasattr(p, "ds_id") for p in module.parameters()):
+    if any(hasattr(p, "device_mesh") or versions.is_zero3_parameter(p) for p in module.parameters()):
         return True
     return any(isinstance(each, nn.SyncBatchNorm) or versions.is_fsdp1_wrapper(each) for each in module.modules())
 

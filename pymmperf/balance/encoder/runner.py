@@ -24,7 +24,7 @@ from pymmperf.balance.encoder.spec import EncoderSpec
 from pymmperf.balance.plans import Placement, Planner, assign_by_cost
 from pymmperf.balance.report import Reporting
 from pymmperf.distributed.groups import SharedGroup, device_types
-from pymmperf.distributed.metadata import all_gather_metadata
+from pymmperf.distributed.metadata import all_gather_metadata, share_error
 from pymmperf.distributed.tensor_meta import TensorMeta, main_device, needing_gradient
 from pymmperf.ops.checks import IntArray
 
@@ -123,11 +123,10 @@ class EncoderRunner(Reporting):
             scope = self.dispatch(call, encoder, arguments)
             with nullcontext() if self.context is None else self.context():
                 output = forward(*arguments.args, **arguments.kwargs)
-            output, leaves = self._checked_output(call, encoder, output)
+            return self.combine(call, *self._checked_output(call, encoder, output), scope)
         except Exception as error:
             self._finish_after_error(call, encoder, error)
             raise
-        return self.combine(call, output, leaves, scope)
 
     @run_eagerly
     def plan(self, encoder: nn.Module, arguments: Arguments, announcement: Announcement | None = None) -> EncoderCall:
@@ -176,6 +175,8 @@ class EncoderRunner(Reporting):
                         f"ranks {first} and {rank} are one replica of the decoder, so they must give {self._name} "
                         "the same items, but the sizes differ"
                     )
+        if not is_recomputing():
+            self._earlier_metas = info.inputs
         items = read_items(self.spec, info.inputs.size_shape, [sizes[ranks[0]] for ranks in replicas])
         return EncoderCall(self.spec, self.placement, self.group, info, items, self.planner(self.placement, items))
 
@@ -206,7 +207,6 @@ class EncoderRunner(Reporting):
         if scope is not None:
             scope.open_after(results)
         if not is_recomputing():
-            self._earlier_metas = call.info.inputs
             self._record(call.report())
         return with_tensors(output, leaves, features)
 
@@ -255,7 +255,7 @@ class EncoderRunner(Reporting):
     def join_after_error(self, encoder: nn.Module, announcement: Announcement | None, error: Exception) -> None:
         """Take part in a call that this rank will no longer reach, because it has raised `error`."""
         if announcement is None or announcement.key not in self._announced:
-            self._raise_on_all(error)
+            self._stop_peers(error)
         else:
             call = self._make_call(self._announced[announcement.key], announcement.sizes)
             if self._output_without_encoding(call) is None:
@@ -273,27 +273,28 @@ class EncoderRunner(Reporting):
             self.peers_continue = False
             return
         traceback.clear_frames(error.__traceback__)  # After running out of memory, this frees the activations.
-        if call.received is None:
+        if call.exchange.started == 0:
             call.dispatch(None)
         if (known := self._outputs.get(_kind_of(call.info, call.has_dummies))) is None:
-            self._raise_on_all(error)
-        else:
+            self._stop_peers(error)
+        elif call.exchange.started == 1:
             leaves = known.leaves.items()
             call.combine([Leaf(path, x.field, call.invalid_output(x.field, x.tensor)) for path, x in leaves], [])
 
     @run_eagerly
     def stop_next_encoder(self, error: Exception) -> None:
         """If another balanced encoder has always come next, the other ranks will wait there. Make them raise."""
+        if is_recomputing():  # Checkpointing raises on purpose, to end its recomputation early.
+            return
         order = _orders[self.group]
         order.latest = 0  # The call that comes after an error says nothing about the usual order.
         if self.peers_continue and order.is_always_followed(self._number):
-            self._raise_on_all(error)
+            self._stop_peers(error)
 
-    def _raise_on_all(self, error: Exception) -> None:
+    def _stop_peers(self, error: Exception) -> None:
         """Join the all-gather in which the other ranks are waiting, which tells them of the error."""
         self.peers_continue = False
-        with all_gather_metadata(self.group):
-            raise error
+        share_error(self.group, error)
 
 
 def is_training(module: nn.Module) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch.distributed as dist
 
+from pymmperf._utils.eager import profiled
 from pymmperf.balance.report import BalanceReport
 from pymmperf.balance.samples.batch import Path, name_of
 from pymmperf.balance.samples.options import CALL, PACK, Options
@@ -76,10 +77,11 @@ class Steps:
                 self._reset()
         self._is_unused = False
         if not self._ready and not self._is_over:
-            if (step := self._pool.next_step()) is None:
-                self._is_over = True
-            else:
-                self._balance(step)
+            with profiled("samples"):
+                if (step := self._pool.next_step()) is None:
+                    self._is_over = True
+                else:
+                    self._balance(step)
         return self._ready.popleft() if self._ready else None
 
     def state_dict(self) -> dict[str, Any]:

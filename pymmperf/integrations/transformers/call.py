@@ -14,7 +14,7 @@ from pymmperf._utils.versions import base_model_of
 from pymmperf.balance.encoder.fsdp import has_own_collectives
 from pymmperf.context_parallel.documents import DOCUMENT_FIELDS
 from pymmperf.distributed.groups import SOLO
-from pymmperf.distributed.metadata import all_gather_metadata
+from pymmperf.distributed.metadata import all_gather_metadata, share_error
 from pymmperf.integrations.transformers import batch
 from pymmperf.integrations.transformers.context_parallel import SAME_BATCH_HINT, ShardedDecoder, describe_sequence
 from pymmperf.integrations.transformers.encoders import EncoderCallSync, EncoderPass, TowerPlan
@@ -161,8 +161,7 @@ class ModelCall:
             if plan is not None and not plan.join_after_error(error):
                 return
         if self.loss.needs_all_ranks and not self.loss.has_started:
-            with all_gather_metadata(self._ranks.all):
-                raise error
+            share_error(self._ranks.all, error)
 
 
 def _join(arrays: Mapping[str, Any]) -> IntArray:

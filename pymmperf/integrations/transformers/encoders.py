@@ -147,6 +147,8 @@ class EncoderPass:
         ):
             for announcement in pending if plan.can_trade else ():
                 runner.join_after_error(resolve(self._model, tower.encoder), announcement, error)
+                if not runner.peers_continue:
+                    return False
         return True
 
     def _encode(self, index: int, encoder: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -72,10 +72,17 @@ class PartForward:
         functools.update_wrapper(self, module.forward, assigned=("__name__", "__doc__"), updated=())
         self.module, self.is_base = module, False
         self.tower: int | None = None
+        self._wraps_class = "forward" not in vars(module)
+
+    def stock(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Look the class's `forward` up at each call, since kernel libraries replace it after the model is made."""
+        if self._wraps_class:
+            return type(self.module).forward(self.module, *args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.patch is None:
-            return self.__wrapped__(*args, **kwargs)
+            return self.stock(*args, **kwargs)
         return self.patch._part_forward(self, args, kwargs)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -190,7 +190,7 @@ class PatchHandle:
         return output
 
     def _part_forward(self, part: PartForward, args: Any, kwargs: dict[str, Any]) -> Any:
-        carried, forward = kwargs.pop(KEYWORD, None), part.__wrapped__
+        carried, forward = kwargs.pop(KEYWORD, None), part.stock
         call = self._call or carried
         if part is vars(self).get("_decoder"):
 
@@ -206,8 +206,7 @@ class PatchHandle:
                 return self._base_forward(forward, part.module, args, kwargs)
             if part.tower is not None:
                 return self._encoder_forward(part, part.tower, args, kwargs)
-            if "balance_tokens" in self.applied:
-                self._warn_once(f"does not apply balance_tokens to a call of {self._family.decoder} alone")
+            self._warn_once(f"does not apply {' or '.join(self.applied)} to a call of {self._family.decoder} alone")
         return forward(*args, **kwargs)
 
     def _base_forward(self, forward: Callable[..., Any], base: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -227,11 +226,9 @@ class PatchHandle:
 
     def _decoder_forward(self, part: PartForward, call: ModelCall | None, args: Any, kwargs: dict[str, Any]) -> Any:
         if call is None or call.decoder is None:
-            return part.__wrapped__(*args, **kwargs)
+            return part.stock(*args, **kwargs)
         call.has_run_decoder, as_tuple = True, kwargs.get("return_dict") is False
-        output = call.decoder.run(
-            part.module, part.__wrapped__, args, kwargs | ({"return_dict": True} if as_tuple else {})
-        )
+        output = call.decoder.run(part.module, part.stock, args, kwargs | ({"return_dict": True} if as_tuple else {}))
         return output.to_tuple() if as_tuple else output
 
     def _encoder_forward(self, part: PartForward, index: int, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -245,11 +242,11 @@ class PatchHandle:
             advice = "it has been wrapped since the patch, so call patch_model again"
         else:
             runner, arguments = encoders.begin_call(index, args, kwargs)
-            output = runner.run(part.module, part.__wrapped__, arguments)
+            output = runner.run(part.module, part.stock, arguments)
             self._count(balance_encoder=True)
             return output
         self._warn_once(f"does not balance a call of {path} from outside the model; {advice}")
-        return part.__wrapped__(*args, **kwargs)
+        return part.stock(*args, **kwargs)
 
     def _run(
         self, call: ModelCall, forward: Callable[..., Any], names: list[str], args: Any, kwargs: Any, more: Any

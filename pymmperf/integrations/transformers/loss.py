@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pymmperf._utils import versions
-from pymmperf._utils.eager import run_eagerly
+from pymmperf._utils.eager import profiled, run_eagerly
 from pymmperf._utils.overrides import Override
 from pymmperf.balance.tokens.head import HeadPlan
 from pymmperf.context_parallel.documents import find_documents
@@ -131,7 +131,8 @@ class CallLoss:
         if self.fuses:
             budget, cap = self._options.workspace_bytes, self._options.softcap
             softcap = None if cap is None else getattr(self._model.config.get_text_config(), cap)
-            self._head = FusedHead(stack, self._model, self._from_hidden, softcap=softcap, workspace_bytes=budget)
+            head = FusedHead(stack, self._model, self._from_hidden, softcap=softcap, workspace_bytes=budget)
+            stack.enter_context(Override(self, "_head", head))  # Kept for longer, it would hold the graph in a cycle.
         if self.fuses or self.mode is not None:
             stack.enter_context(Override(self._model, versions.LOSS_FUNCTION, self._loss_function))
 
@@ -159,7 +160,8 @@ class CallLoss:
     def _loss_function(self, logits: Tensor, labels: Tensor, *_vocab_size: int, **options: Any) -> Tensor:
         self._was_taken = True
         if self._head is None or self._head.loss is None:
-            return self._in_mode(logits, None, {"labels": labels, **options}, {})
+            with profiled("loss"):
+                return self._in_mode(logits, None, {"labels": labels, **options}, {})
         if labels is not self._inputs["labels"] and not torch.equal(labels, self._inputs["labels"].to(labels.device)):
             raise RuntimeError(f"{type(self._model).__name__} changed the labels; patch it with fuse_loss=False")
         return self._head.loss
@@ -208,18 +210,20 @@ class CallLoss:
         options: dict[str, Any],
     ) -> Tensor:
         is_shifted, mode, sharding = targets.get("shift_labels") is not None, self.mode, self.sharding
-        self.has_started = True
         tokens = hidden.shape[:-1] if sharding is None else torch.Size([*hidden.shape[:-2], sharding.length])
+        # The stock loss knows no documents, and Trainer's count of labels does not either.
+        documents = None if mode is None else find_documents(self._on_host)
+        bounds = documents.bounds if documents is not None and documents.is_real.size == tokens.numel() else None
+        labels, self.has_started = _shaped(targets["shift_labels" if is_shifted else "labels"], tokens), True
         loss, whole = causal_lm_loss(
             hidden,
             weight,
-            _shaped(targets["shift_labels" if is_shifted else "labels"], tokens),
+            labels,
             mode=mode or ("micro_batch_mean" if self.denominator is None else "token_mean"),
             denominator=self.denominator,
             dp_group=self._dp_group,
             sharding=sharding,
-            # The stock loss knows no documents, and Trainer's count of labels does not either.
-            cu_seqlens=None if mode is None else find_documents(self._on_host).bounds,
+            cu_seqlens=bounds,
             shifted=is_shifted,
             ignore_index=self._ignore_index,
             **options,

@@ -1,5 +1,8 @@
 """What one training call exchanges, and what becomes of the other ranks when one is in trouble."""
 
+import gc
+import weakref
+from contextlib import suppress
 from unittest import mock
 
 import pytest
@@ -7,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Replicate, distribute_tensor
 
-from pymmperf import patch_model
+from pymmperf import loss_denominator, patch_model
 from pymmperf.integrations.transformers import batch as batch_module
 from tests.support.grid import grid
 from tests.support.out_of_memory import running_out_of_memory, skips_step
@@ -150,3 +153,49 @@ def test_tensor_parallelism_of_an_unknown_kind_is_refused():
     model.lm_head.weight = torch.nn.Parameter(distribute_tensor(model.lm_head.weight, grid(2)["inner"], [Replicate()]))
     with pytest.raises(ValueError, match=r"dp_group holds the tensor-parallel ranks \[0, 1\]"):
         model(**batch)
+
+
+@on_ranks(2)
+def test_bad_bounds_on_one_rank_raise_on_all():
+    model, ids = tiny("llama"), torch.arange(8)[None]
+    patch_model(model, loss_mode="token_mean")
+    with pytest.raises(ValueError, match="cu_seqlens ends at 7"):
+        model(ids, labels=ids, cu_seq_lens_q=torch.tensor([0, 3, 8 - dist.get_rank()]))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("name, fuse_loss", [("qwen2_vl", True), ("llama", False)])
+def test_a_skipped_step_is_freed_without_a_collection(name, fuse_loss, fails):
+    model, activations = tiny(name), []
+    patch_model(model, loss_mode="token_mean", fuse_loss=fuse_loss)
+    decoder, batch = model.get_decoder(), make_batch(name, 0, images=2)
+    model(**batch)
+    decoder.layers[0].register_forward_hook(lambda _m, _a, output: activations.append(weakref.ref(output)))
+    gc.disable()
+    try:
+        with running_out_of_memory(decoder.norm, fails and dist.get_rank() == 1), suppress(torch.OutOfMemoryError):
+            model(**batch)
+        assert activations[0]() is None
+    finally:
+        gc.enable()
+
+
+def test_calls_whose_labels_do_not_show_every_document():
+    model, ids = tiny("llama"), torch.arange(8)[None]
+    kept = {"input_ids": ids, "labels": ids[:, -4:], "logits_to_keep": 4}
+    positions = torch.tensor([[0, 1, 2, 3, 4, 0, 1, 2]])
+    packed = {"input_ids": ids, "labels": ids.masked_fill(positions == 0, -100), "position_ids": positions}
+    packed["attention_mask"] = torch.ones_like(ids)
+    expected = model(**kept).loss, model(**packed).loss
+    patch_model(model, loss_mode="token_mean")
+    denominator = loss_denominator([packed["labels"]], mode="token_mean")
+    torch.testing.assert_close((model(**kept).loss, model(**packed, loss_denominator=denominator).loss), expected)
+
+
+def test_a_denominator_that_has_counted_padding_as_a_sample_is_refused():
+    model, ids = tiny("llama"), torch.zeros(1, 8, dtype=torch.int64)
+    patch_model(model, loss_mode="sample_mean")
+    dummy = {"input_ids": ids, "labels": ids - 100, "attention_mask": (torch.arange(8) == 0)[None]}
+    with pytest.raises(ValueError, match="only padding, but loss_denominator has counted it"):
+        model(**dummy, loss_denominator=loss_denominator([dummy["labels"]], mode="sample_mean"))

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -147,3 +148,12 @@ def test_counting_does_not_recompile():
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
     counts = [compiled(**batch) and len(graphs) for _ in range(3)]
     assert counts[0] == counts[2] > 0 and handle.calls == {"fuse_loss": 3}
+
+
+def test_a_class_that_is_patched_later_runs_its_new_forward():
+    model = tiny("llama")
+    patch_model(model)
+    kind = type(model.model)
+    with mock.patch.object(kind, "forward", autospec=True, side_effect=kind.forward) as forward:
+        model(**make_batch("llama", 0))
+    assert forward.call_count == 1
