@@ -87,6 +87,8 @@ class Rows:
         as_fill(self.fill, x.dtype)
         return TensorMeta.of(x, dim, pad_dim)
 
+    form = checked_meta  # The released name.
+
 
 def lengths_of(sizes: IntArray) -> IntArray:
     return sizes if sizes.ndim == 1 else sizes.prod(axis=1)

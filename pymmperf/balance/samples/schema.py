@@ -170,7 +170,8 @@ class Schema:
                 self._pad_tokens((MASK,), mask, [None] * len(lengths), lengths, length, side), ids
             )
         elif is_padded and not has_mask and all(flat.get(path) is not None for path in _SHIFTED_AND_POSITIONS):
-            _continue_positions(*(torch.as_tensor(flat[path]) for path in _SHIFTED_AND_POSITIONS), lengths)
+            shift_labels, positions = (torch.as_tensor(flat[path]) for path in _SHIFTED_AND_POSITIONS)
+            _continue_positions(shift_labels, positions, lengths)
         if self._is_packed and not is_dummy and (len(samples) > 1 or (is_padded and has_mask)):
             _warn(
                 "transformers' flash attention separates documents by position_ids only in a single row with no "
