@@ -114,7 +114,7 @@ def test_after_the_selftest_auto_needs_no_cpp_library(device, monkeypatch):
     x = torch.arange(4.0, device=device, requires_grad=True)
     with pymmperf.use_backend("auto"), pytest.warns(RuntimeWarning, match=r"no C\+\+ compiler"):
         assert pymmperf.active_backend(GPU) == "native"
-        taken = pymmperf.take_segments(x, [2], [2])
+        taken = pymmperf.take_segments(x[None], [2], [2], dim=1)[0]
         taken.sum().backward()
     assert taken.tolist() == [2, 3] and x.grad.tolist() == [0, 0, 1, 1] and len(launched) == 2
 

@@ -56,10 +56,11 @@ def test_logits_beyond_2_to_the_31_in_one_chunk(device):
     assert_all_close(ours, exact(hidden[-8:], weight, None, labels[-8:], reduction="none")[:2], 2e-2)
 
 
-def test_a_copy_of_more_than_2_to_the_31_units(device):
+def test_a_copy_of_more_than_2_to_the_31_units(kernels, device):
     need_gib(16)
     x = torch.randint(256, (2**31 + 4099,), dtype=torch.uint8, device=device)
-    taken = pymmperf.take_segments(x, [1001, 0], [len(x) - 1001, 1001])
+    table = torch.tensor([[1001, 0, len(x) - 1001], [0, len(x) - 1001, 1001]])
+    taken = kernels.copy_segments(x, table, 0, 1, [len(x)], 0, 1.0)
     assert torch.equal(taken[:-1001], x[1001:]) and torch.equal(taken[-1001:], x[:1001])
 
 
@@ -92,4 +93,5 @@ def test_on_a_device_that_is_not_the_current_one():
     inputs = problem()
     ours = loss_and_gradients(pymmperf.linear_cross_entropy, *[x.to("cuda:1") for x in inputs])
     assert_all_close([x.cpu() for x in ours], exact(*inputs), 1e-5)
-    assert pymmperf.take_segments(torch.arange(5, device="cuda:1"), [3], [2]).tolist() == [3, 4]
+    for _ in range(2):  # The second call relaunches the compiled kernel.
+        assert pymmperf.pad_segments(torch.arange(3, device="cuda:1"), [1, 2]).tolist() == [[0, 0], [1, 2]]

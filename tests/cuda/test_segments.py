@@ -7,6 +7,7 @@ import torch
 
 import pymmperf
 from pymmperf.backend.cuda import segments
+from pymmperf.ops.segments.copy import is_short_cat
 from tests.support.helpers import assert_same_bits
 
 DTYPES = [
@@ -102,6 +103,25 @@ def test_a_table_is_uploaded_once_and_serves_only_the_same_copy(kernels, device,
     assert [copy(), copy(), copy(fill=-0.0), copy(offset=1), copy()] == [1, 1, 2, 3, 3]
     table[0, 0] = 3
     assert copy() == 4
+
+
+def test_only_a_few_dense_runs_without_padding_or_scale_are_left_to_cat():
+    x, table = torch.zeros(20, 4), torch.tensor([[10 - row, row, 1] for row in range(9)])
+    few = {"x": x, "table": table[:8], "dim": 0, "row_shape": [8], "scale": 1.0}
+    changes = [{"table": table, "row_shape": [9]}, {"row_shape": [9]}, {"scale": 2.0}, {"dim": 1}, {"x": x[:, :2]}]
+    assert is_short_cat(**few) and not any(is_short_cat(**few | change) for change in changes)
+
+
+def test_a_relaunch_passes_what_the_first_launch_did(kernels, device, monkeypatch):
+    calls, x = [], torch.zeros(4, 8, dtype=torch.int16, device=device)
+    monkeypatch.setattr(segments, "_compiled", {})
+    monkeypatch.setattr(segments, "launch", lambda _, *rest, **constants: calls.append((rest, constants)) or "compiled")
+    monkeypatch.setattr(segments, "relaunch", lambda *arguments: calls.append(arguments))
+    targets = [kernels.copy_segments(x, torch.tensor([[1, 0, 2]]), 0, 1, [3], 0, 1.0) for _ in range(2)]
+    ((programs, _, _, uploaded, *scalars), constants), again = calls
+    in_order = [constants[name] for name in segments.copy_kernel.arg_names[3 + len(scalars) :]]
+    assert again[:3] == ("compiled", programs, x.device)
+    assert again[4:] == (x.data_ptr(), targets[1].data_ptr(), uploaded.data_ptr(), *scalars, *in_order)
 
 
 def test_64_bit_indices_give_the_same(kernels, device, monkeypatch):

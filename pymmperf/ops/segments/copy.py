@@ -12,6 +12,7 @@ from pymmperf.ops.checks import HOST_WORK_TAGS, MAX_ELEMENTS, check_element_coun
 from pymmperf.ops.segments import fallback
 
 _DOUBLES = (torch.float64, torch.complex128)
+_MAX_CAT_RUNS = 8
 
 
 def _copy(
@@ -36,7 +37,16 @@ def _copy(
         if (reversed_table := (native_module(backend) or fallback).reverse_table(table)) is None:
             return fallback.add_segments_back(x, table, dim, row_shape, scale)
         table = reversed_table
+    if x.is_cuda and is_short_cat(x, table, dim, row_shape, scale):
+        kernels = fallback
     return kernels.copy_segments(x, table, dim, span, row_shape, fill, scale)
+
+
+def is_short_cat(x: Tensor, table: Tensor, dim: int, row_shape: Sequence[int], scale: float) -> bool:
+    """Whether the copy is one `cat` of a few dense slices, which is quicker to launch than a Triton kernel."""
+    if table.shape[0] > _MAX_CAT_RUNS or dim != 0 or scale != 1 or not x.is_contiguous():
+        return False
+    return sum([length for _, _, length in table.tolist()]) == math.prod(row_shape)
 
 
 def _fake(x: Tensor, table: Tensor, dim: int, span: int, row_shape: Sequence[int], *_: Any) -> Tensor:
