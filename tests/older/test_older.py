@@ -33,6 +33,15 @@ def test_the_fused_loss(name):
     assert_follows(model, model, tiny(name), batches_of(name, ALONE), replica=0)
 
 
+@pytest.mark.parametrize("fuse_loss", [True, False])
+def test_a_mode_honours_the_keywords_that_the_stock_model_drops(fuse_loss):
+    model, batch = tiny("qwen3_vl"), make_batch("qwen3_vl", 0)
+    targets = batch["input_ids"].flip(1)
+    expected = torch.nn.functional.cross_entropy(model(**batch).logits[0], targets[0], reduction="sum") / 20
+    patch_model(model, loss_mode="token_mean", fuse_loss=fuse_loss)
+    torch.testing.assert_close(model(**batch, shift_labels=targets, num_items_in_batch=20).loss, expected)
+
+
 @on_ranks(2)
 @pytest.mark.parametrize("name", [name for name in MULTIMODAL if name in NAMES])
 def test_encoders_are_balanced_or_skipped(name):

@@ -161,7 +161,9 @@ class CallLoss:
         self._was_taken = True
         if self._head is None or self._head.loss is None:
             with profiled("loss"):
-                return self._in_mode(logits, None, {"labels": labels, **options}, {})
+                # Some models of older releases do not hand their keywords on.
+                targets = {"labels": labels, "shift_labels": self._inputs.get("shift_labels"), **options}
+                return self._in_mode(logits, None, targets, {})
         if labels is not self._inputs["labels"] and not torch.equal(labels, self._inputs["labels"].to(labels.device)):
             raise RuntimeError(f"{type(self._model).__name__} changed the labels; patch it with fuse_loss=False")
         return self._head.loss
