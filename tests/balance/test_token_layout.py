@@ -76,7 +76,7 @@ def check_random_calls(group, calls):
         torch.testing.assert_close(*(torch.autograd.grad(x, inputs, gradient) for x in (output, expected)))
         seen["cuts"] += layout.cuts
         seen["idle ranks"] += len(set(layout._plan.ranks)) < group.size()
-        seen["zigzags"] += len(set(zip(layout._plan.documents, layout._plan.ranks, strict=True))) < len(layout._lengths)
+        seen["zigzags"] += len(set(zip(layout._plan.documents, layout._plan.ranks, strict=True))) < len(layout.lengths)
     return seen
 
 

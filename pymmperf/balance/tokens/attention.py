@@ -144,9 +144,9 @@ class DocumentAttention:
             else:
                 hidden = like.new_full((queries, keys), torch.finfo(like.dtype).min)
                 mask = hidden.triu(keys - queries + 1)
-                self._shared[name] = (mask if window is None else mask + hidden.tril(keys - queries - window))[
-                    None, None
-                ]
+                mask = (mask if window is None else mask + hidden.tril(keys - queries - window))[None, None]
+                # On an NPU, transformers would make a boolean copy in every layer.
+                self._shared[name] = mask == 0 if self._kernel == "sdpa" and like.device.type == "npu" else mask
         return self._shared[name]
 
 

@@ -21,7 +21,6 @@ class HeadPlan:
         plan = plan_tokens(counts, np.arange(len(counts)), len(counts), linear=1, quadratic=0)
         self._lengths, self.exchange = plan.stops - plan.starts, ExchangePlan(plan.documents, plan.ranks, group)
         self.labels_moved = int(self._lengths[plan.documents != plan.ranks].sum())
-        self._steps = 0
 
     @staticmethod
     def pays(counts: IntArray, is_trained: bool) -> bool:
@@ -31,16 +30,15 @@ class HeadPlan:
 
     def losses(self, compute: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, labels: Tensor) -> Tensor:
         """From this rank's labelled [tokens, H] and [tokens] to their losses. It makes two all-to-alls."""
-        (hidden, labels), self._steps = self.exchange.dispatch([hidden, labels], [self._lengths] * 2), 1
-        (losses,), self._steps = self.exchange.combine([compute(hidden, labels)], [self._lengths]), 2
-        return losses
+        hidden, labels = self.exchange.dispatch([hidden, labels], [self._lengths] * 2)
+        return self.exchange.combine([compute(hidden, labels)], [self._lengths])[0]
 
     def join_after_error(self, like: Tensor) -> None:
         """Send NaN in the exchanges that are left. `like` is [0, H], in the dtype of `hidden`."""
         owned, received = (int(self._lengths[items].sum()) for items in (self.exchange.owned, self.exchange.received))
-        if self._steps < 1:
+        if self.exchange.started < 1:
             hidden, labels = like.new_full((owned, like.shape[1]), torch.nan), like.new_zeros(owned, dtype=torch.int64)
             self.exchange.dispatch([hidden, labels], [self._lengths] * 2)
-        if self._steps < 2:
+        if self.exchange.started < 2:
             losses = like.new_full((received,), torch.nan, dtype=accumulation_dtype(like.dtype))
             self.exchange.combine([losses], [self._lengths])

@@ -89,20 +89,20 @@ class TokenLayout:
         owners = np.repeat(np.arange(len(batches)), [len(batch.lengths) for batch in batches])
         nodes = np.unique([batch.node for batch in batches], return_inverse=True)[1]
         plan = self._plan = plan_tokens(lengths, owners, len(batches), nodes=nodes, **cost._asdict())
-        self._lengths, is_later = plan.stops - plan.starts, plan.starts > 0
-        self._exchange = ExchangePlan(owners[plan.documents], plan.ranks, group, order=[-self._lengths, is_later])
+        self.lengths, is_later = plan.stops - plan.starts, plan.starts > 0
+        self.exchange = ExchangePlan(owners[plan.documents], plan.ranks, group, order=[-self.lengths, is_later])
         self._key_exchanges: dict[int | None, KeyExchange] = {}
 
         self.cuts, self.tokens_moved = (
             int(is_later.sum()),
-            int(self._lengths[owners[plan.documents] != plan.ranks].sum()),
+            int(self.lengths[owners[plan.documents] != plan.ranks].sum()),
         )
-        own = self._exchange.received
-        self.tokens = int(self._lengths[own].sum())
+        own = self.exchange.received
+        self.tokens = int(self.lengths[own].sum())
         """The real tokens that this rank runs."""
-        self.first_lengths = self._lengths[own[~is_later[own]]] if len(own) else np.array([DUMMY_TOKENS])
+        self.first_lengths = self.lengths[own[~is_later[own]]] if len(own) else np.array([DUMMY_TOKENS])
         """The pieces that attend only to themselves."""
-        self.later_lengths = self._lengths[own[is_later[own]]]
+        self.later_lengths = self.lengths[own[is_later[own]]]
         self.is_stock = not self.tokens_moved and bool(is_real.all()) and len(own) == len(is_real)
         """Whether no rank exchanges anything, and each of this rank's rows is one document with no padding."""
 
@@ -114,20 +114,20 @@ class TokenLayout:
     def dispatch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """From the owner's [rows, tokens, ...] to this rank's [1, packed, ...], in at most one all-to-all."""
         real = [self._copy_runs(x, self._real_runs, 2, [self._own_tokens]) for x in tensors]
-        packed = self._exchange.dispatch(real, [self._lengths] * len(real))
+        packed = self.exchange.dispatch(real, [self.lengths] * len(real))
         if not self.tokens:
             packed = [torch.cat([x, x.new_zeros(DUMMY_TOKENS, *x.shape[1:])]) for x in packed]
         return [x[None] for x in packed]
 
-    def combine(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """From [packed, ...] back to the owner's [rows, tokens, ...], with zeros for padding."""
+    def combine(self, tensors: Sequence[Tensor], fill: float = 0) -> list[Tensor]:
+        """From [packed, ...] back to the owner's [rows, tokens, ...], with `fill` for padding."""
         packed = tensors if self.tokens else [x[:0] for x in tensors]
-        real = self._exchange.combine(packed, [self._lengths] * len(packed))
-        return [self._copy_runs(x, self._real_runs[:, [1, 0, 2]], 1, list(self._shape)) for x in real]
+        real = self.exchange.combine(packed, [self.lengths] * len(packed))
+        return [self._copy_runs(x, self._real_runs[:, [1, 0, 2]], 1, list(self._shape), fill) for x in real]
 
     @staticmethod
-    def _copy_runs(x: Tensor, table: Tensor, span: int, shape: list[int]) -> Tensor:
-        return copy_segments(x, table, 0, span, shape, 0, 1.0, False, requested_backend())
+    def _copy_runs(x: Tensor, table: Tensor, span: int, shape: list[int], fill: float = 0) -> Tensor:
+        return copy_segments(x, table, 0, span, shape, fill, 1.0, False, requested_backend())
 
     def key_exchange(self, window: int | None) -> KeyExchange:
         """For a layer in which a token attends to at most `window` keys. Only a call with `cuts` needs it."""
@@ -138,9 +138,9 @@ class TokenLayout:
     def _plan_keys(self, window: int | None) -> KeyExchange:
         # Tokens are numbered through all documents. An item runs from one place at which a piece or its keys begin
         # to the next, so it lies on one rank, and another rank needs all of it or none.
-        plan, own = self._plan, self._exchange.received
-        begins = starts_of(self._lengths)
-        ends = begins + self._lengths
+        plan, own = self._plan, self.exchange.received
+        begins = starts_of(self.lengths)
+        ends = begins + self.lengths
         key_begins = begins - (plan.starts if window is None else np.minimum(plan.starts, window - 1))
         edges = np.union1d(np.append(begins, key_begins), ends)
         lengths, holders = np.diff(edges), plan.ranks[np.searchsorted(begins, edges[:-1], side="right") - 1]
@@ -166,7 +166,7 @@ class TokenLayout:
     def report(self) -> TokenReport:
         """The bytes are those of the exchanges so far."""
         rows, row_lengths = np.array([(batch.rows, batch.row_length) for batch in self._batches]).T
-        tokens, loads = int(self._lengths.sum()), self._plan.loads_after
+        tokens, loads = int(self.lengths.sum()), self._plan.loads_after
         padding = rows * row_lengths - [batch.lengths.sum() for batch in self._batches]
         is_packed = rows < [len(batch.lengths) for batch in self._batches]
         before = np.where(
@@ -176,8 +176,7 @@ class TokenLayout:
             calls=1,
             items=tokens,
             items_moved=self.tokens_moved,
-            bytes_moved=self._exchange.bytes_moved
-            + sum(keys.plan.bytes_moved for keys in self._key_exchanges.values()),
+            bytes_moved=self.exchange.bytes_moved + sum(keys.plan.bytes_moved for keys in self._key_exchanges.values()),
             mean_load=float(loads.mean()),
             busiest_before=float(before.max()),
             busiest_after=float(loads.max()),

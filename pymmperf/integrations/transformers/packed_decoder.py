@@ -45,7 +45,8 @@ class PackedDecoder:
 
     Args:
         head: the plan for the fused loss, if the ranks share that too.
-        needs_gradient, has_media, has_blind_tokens: whether these hold on any rank, since all send the same tensors.
+        needs_gradient, trains_embeddings, has_media, has_blind_tokens: whether these hold on any rank, since all send
+            the same tensors.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class PackedDecoder:
         *,
         head: HeadPlan | None,
         needs_gradient: bool,
+        trains_embeddings: bool,
         has_media: bool,
         has_blind_tokens: bool,
     ) -> None:
@@ -68,15 +70,24 @@ class PackedDecoder:
         self._marked_rows = family.marked_rows if has_media else {}
         self.attention = DocumentAttention(layout, call_format.kernel)
         self._is_blind: Tensor | None = None
-        self._has_dispatched = self._has_attended = self._has_combined = False
+        self._trains_embeddings, self._has_attended = trains_embeddings, False
+        self._windows: list[int | None] = []
         self.watches_padding = True
         """Whether anything but the fused loss may read the last hidden state."""
 
     def run(self, decoder: Any, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        self._note_autocast(decoder)
         # Ranks that share the head must agree on whether hidden states need gradients, which packing ensures.
         if self._layout.is_stock and (self.head is None or not self._needs_gradient):
             return forward(*args, **kwargs)
         return self._combine(forward(**self._dispatch(decoder, args, kwargs)))
+
+    @run_eagerly
+    def _note_autocast(self, decoder: Any) -> None:
+        """accelerate may turn autocast on inside the model's `forward`, after the call has been planned."""
+        kind = next(decoder.parameters()).device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        self._balancer.seen_autocast[self._format] = dtype
 
     @run_eagerly
     def record(self) -> None:
@@ -107,6 +118,8 @@ class PackedDecoder:
                 values = [x if x.requires_grad else x.detach().requires_grad_() for x in values]
             else:  # No encoder trains, but a hook may have made the rows of some ranks require gradients.
                 values[1:] = [x.detach() for x in values[1:]]
+                if self._trains_embeddings and torch.is_grad_enabled() and not hidden.requires_grad:
+                    values[0] = hidden.detach().requires_grad_()
             hidden, *rows, positions = self._send(values, kwargs.get("position_ids"))
 
         packed = {name: x for name, x in kwargs.items() if name not in _LAYOUT_KEYWORDS}
@@ -144,7 +157,7 @@ class PackedDecoder:
         tensors = [*values, positions.movedim(0, 2).to(device, torch.float32 if axes > 1 else torch.int64)]
         if self._has_blind_tokens:
             tensors.append(torch.from_numpy(self._tokens.is_blind).to(device, non_blocking=True))
-        packed, self._has_dispatched = self._layout.dispatch(tensors), True
+        packed = self._layout.dispatch(tensors)
         self._is_blind = packed.pop()[:, None, :, None] if self._has_blind_tokens else None
         return packed
 
@@ -158,6 +171,7 @@ class PackedDecoder:
             value = value.masked_fill(self._is_blind, 0)
         with profiled("tokens.attention"):
             window = self._window(options.get("sliding_window"), query.device)
+            self._windows.append(window)
             return self.attention(partial(stock, **options), query, key, value, window)
 
     def _window(self, window: int | None, device: torch.device) -> int | None:
@@ -176,13 +190,12 @@ class PackedDecoder:
         packed = {id(x): x for x in listed if x is not None}
         rows = [x.flatten(0, -2) for x in packed.values()]
         self._balancer.result_metas[self._format] = [(x.shape[1:], x.dtype) for x in rows]
-        with profiled("tokens.combine"):
-            results, self._has_combined = self._layout.combine(rows), True
-        if (
-            (self.watches_padding or len(results) > 1)
-            and not self._tokens.documents.is_real.all()
-            and not is_recomputing()
-        ):
+        if not is_recomputing():
+            self._balancer.seen_windows = list(self._windows)
+        is_watched = (self.watches_padding or len(fields) > 1) and not self._tokens.documents.is_real.all()
+        with profiled("tokens.combine"):  # A square that reads padding would have no gradient at zeros.
+            results = self._layout.combine(rows, fill=float(is_watched))
+        if is_watched and not is_recomputing():
             is_dropped = torch.from_numpy(~self._tokens.documents.is_real).to(results[0].device, non_blocking=True)
             for x in filter(lambda x: x.requires_grad, results):
                 x.register_hook(partial(_note_padding_gradient, self._balancer, is_dropped))
@@ -196,22 +209,28 @@ class PackedDecoder:
         """Send NaN in the exchanges that are left, so that no rank mistakes this one's tokens for results."""
         config, layout, (_, dtype, autocast, outputs) = self._decoder.config, self._layout, self._format
         device, width = self._decoder.get_input_embeddings().weight.device, config.hidden_size
+        autocast = self._balancer.seen_autocast.get(self._format, autocast)
 
         def nans(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
             return torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
 
-        if layout.tokens_moved and not self._has_combined:
+        if layout.tokens_moved and layout.exchange.started < 2:
             metas = self._balancer.result_metas.get(self._format)
             if metas is None and set(outputs) != {"False"}:
                 return False  # Only a call that has succeeded shows what the other ranks will send.
-            if not self._has_dispatched:
+            if layout.exchange.started == 0:
                 count = 1 + len(self._marked_rows) * self._family.marked_layers
                 self._send([nans(*self._tokens.is_blind.shape, width)] * count, None)
-            for module in attention.attention_modules(self._decoder)[self.attention.exchanges :] if layout.cuts else ():
-                keys = layout.key_exchange(self._window(sliding_window_of(module), device))
+            modules = attention.attention_modules(self._decoder)
+            windows = self._balancer.seen_windows or [self._window(sliding_window_of(x), device) for x in modules]
+            for module, window in (
+                list(zip(modules, windows, strict=True))[self.attention.exchanges :] if layout.cuts else ()
+            ):
+                keys = layout.key_exchange(window)
                 key = nans(layout.tokens, config.num_key_value_heads, module.head_dim, dtype=autocast or dtype)
                 keys.plan.dispatch([key, key], [keys.lengths] * 2)
-            layout.combine([nans(layout.tokens, *shape, dtype=own) for shape, own in metas or [((width,), dtype)]])
+            results = [nans(layout.tokens, *shape, dtype=own) for shape, own in metas or [((width,), dtype)]]
+            layout.exchange.combine(results, [layout.lengths] * len(results))
         if self.head is not None:
             self.head.join_after_error(nans(0, width, dtype=autocast or dtype))
         return True

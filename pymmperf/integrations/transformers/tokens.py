@@ -59,7 +59,7 @@ class Description(NamedTuple):
     format: CallFormat | str
     """Or why this batch needs the stock decoder."""
     sizes: IntArray
-    """Whether media need gradients, whether there are any, whether padding is run, the labels, and a `RankBatch`."""
+    """Whether media and embeddings need gradients, there are media, and padding is run; the labels; a `RankBatch`."""
     tokens: Tokens | None = None
 
 
@@ -74,6 +74,9 @@ class TokenBalancer(TokenReports):
         """The backward pass sets this on the device if the loss has read outputs at padding that was dropped."""
         self._keeps_padding = False
         self.result_metas: dict[CallFormat, list[tuple[tuple[int, ...], torch.dtype]]] = {}
+        self.seen_windows: list[int | None] | None = None
+        self.seen_autocast: dict[CallFormat, torch.dtype | None] = {}
+        """These three are from earlier calls. They show a rank that has raised what the others will send."""
 
     def describe(
         self, model: Any, family: ModelFamily, inputs: Mapping[str, Any], host: Mapping[str, Tensor], fuses: bool
@@ -91,9 +94,11 @@ class TokenBalancer(TokenReports):
         count = (labels != inputs.get("ignore_index", -100)).sum() if shares_head and labels is not None else -1
         media = [inputs[name] for name in self._media if inputs.get(name) is not None]
         needs_gradient = any(getattr(x, "requires_grad", True) for x in (text, *media))
-        needs_gradient = needs_gradient or (bool(media) and _trains_outside(model, (decoder, head)))
+        may_have_media = bool(media) or not family.towers  # An encoder that no family describes may still run.
+        needs_gradient = needs_gradient or (may_have_media and _trains_outside(model, (decoder, head)))
+        trains_embeddings = any(each.requires_grad for each in decoder.get_input_embeddings().parameters())
         own = RankBatch.of(tokens.documents, zlib.crc32(socket.gethostname().encode()))
-        flags = [needs_gradient, bool(media), bool(tokens.is_blind.any()), int(count)]
+        flags = [needs_gradient, trains_embeddings, bool(media), bool(tokens.is_blind.any()), int(count)]
         return Description(call_format, np.append(flags, own.as_sizes()), tokens)
 
     def _find_tokens(self, model: Any, family: ModelFamily, batch: dict[str, Any], kernel: Kernel) -> Tokens:
@@ -113,7 +118,7 @@ class TokenBalancer(TokenReports):
         self._keeps_padding = self._keeps_padding or bool(found)
         if self._keeps_padding and not tokens.documents.is_real.all():
             raise NeedsStockDecoder(
-                "the loss reads outputs at padding. Those were zeros in the step before, whose gradients were "
+                "the loss reads outputs at padding. Those were made up in the step before, whose gradients were "
                 "therefore not the stock ones"
             )
         return tokens
@@ -133,10 +138,10 @@ class TokenBalancer(TokenReports):
             self.record(TokenReport(calls=1, stock_calls=1))
             reasons = (each for each in formats if isinstance(each, str))
             return next(reasons, "the dtype or the outputs that are asked for differ from another rank's")
-        needs_gradient, has_media, is_blind, labels = np.stack([row[:4] for row in sizes]).T
+        needs_gradient, trains_embeddings, has_media, is_blind, labels = np.stack([row[:5] for row in sizes]).T
         cost = self._cost(model, family, own.format, inputs[text_name(inputs)].is_cpu)
         layout = TokenLayout(
-            [RankBatch.from_sizes(row[4:]) for row in sizes], own.tokens.documents.is_real, cost, group
+            [RankBatch.from_sizes(row[5:]) for row in sizes], own.tokens.documents.is_real, cost, group
         )
         shares_head = labels.min() >= 0 and HeadPlan.pays(labels, model.get_output_embeddings().weight.requires_grad)
         return PackedDecoder(
@@ -148,12 +153,13 @@ class TokenBalancer(TokenReports):
             layout,
             head=HeadPlan(labels, group) if shares_head else None,
             needs_gradient=bool(needs_gradient.any()),
+            trains_embeddings=bool(trains_embeddings.any()),
             has_media=bool(has_media.any()),
             has_blind_tokens=bool(is_blind.any()),
         )
 
     def _cost(self, model: Any, family: ModelFamily, call_format: CallFormat, is_cpu: bool) -> DecoderCost:
-        """Count a forward pass in multiply-adds."""
+        """Count a forward pass in multiply-adds over `head_dim`, so that the sum of the largest jobs fits int64."""
         config = resolve(model, family.decoder).config
         width, heads = config.hidden_size, config.num_attention_heads
         head_dim = getattr(config, "head_dim", None) or width // heads
@@ -166,10 +172,10 @@ class TokenBalancer(TokenReports):
         # The planner knows one window. Where layers differ, the full ones are what makes long documents expensive.
         full = self._windows.count(None)
         return DecoderCost(
-            linear=config.num_hidden_layers * layer,
-            quadratic=(full or len(self._windows)) * 2 * heads * head_dim * (2 if call_format.kernel == "eager" else 1),
-            move_cost=2 * width * per_value,
-            key_cost=len(self._windows) * key_width * per_value,
+            linear=config.num_hidden_layers * layer // head_dim,
+            quadratic=(full or len(self._windows)) * 2 * heads * (2 if call_format.kernel == "eager" else 1),
+            move_cost=(2 + len(family.marked_rows) * family.marked_layers) * width * per_value // head_dim,
+            key_cost=len(self._windows) * key_width * per_value // head_dim,
             window=None if full else max(filter(None, self._windows)),
             can_cut=why_not_cut(model, family) is None,
         )
@@ -198,7 +204,8 @@ def _format_of(model: Any, family: ModelFamily, inputs: Mapping[str, Any]) -> Ca
 def _cache_choices(model: Any, decoder: Any, given: bool | None) -> set[bool]:
     """Whether the stock decoder gets a cache. Both answers are returned where models differ in how they decide."""
     if getattr(decoder, "gradient_checkpointing", False) and decoder.training and torch.is_grad_enabled():
-        return {False, bool(given) and model.base_model is not decoder}
+        wanted = getattr(model.config, "use_cache", False) if given is None else given
+        return {False, bool(wanted) and model.base_model is not decoder}
     inner = getattr(decoder.config, "use_cache", False)
     return {bool(inner), bool(getattr(model.config, "use_cache", inner))} if given is None else {bool(given)}
 

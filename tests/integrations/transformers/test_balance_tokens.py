@@ -2,6 +2,8 @@
 
 import copy
 import re
+from dataclasses import replace
+from types import MethodType
 from unittest import mock
 
 import pytest
@@ -13,12 +15,15 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from pymmperf import ModelFamily, loss_denominator, patch_model, register_family
+from pymmperf.balance.tokens.layout import TokenLayout
 from pymmperf.context_parallel.documents import find_documents
+from pymmperf.integrations.transformers import registry
 from pymmperf.loss.modes import MODES
 from tests.support.flash_reference import as_flash_attention, with_flash_attention
 from tests.support.grid import grid
 from tests.support.helpers import gradients
 from tests.support.older_torch import IS_2_7
+from tests.support.out_of_memory import running_out_of_memory, skips_step
 from tests.support.padded_batches import collate, free_exchanges, uneven_steps
 from tests.support.ranks import counted_collectives, on_ranks
 from tests.support.stock_models import MODELS, make_batch, shard_by_block, tensor_parallel, tiny, with_lora
@@ -342,3 +347,48 @@ def test_beside_tensor_parallelism():
         fully_shard(unit, mesh=mesh["outer"])
     assert_follows(model, model, tiny("llama"), uneven_steps("llama", 2), replica=dist.get_rank() // 2)
     assert handle.tokens.total.cuts
+
+
+@on_ranks(2)
+@free_exchanges()
+@pytest.mark.parametrize("kind", ["autocast inside", "unused window", "after the exchange"])
+def test_a_rank_that_raises_sends_what_the_others_expect(kind):
+    model, rank = tiny("llama", **({"sliding_window": 3} if kind == "unused window" else {})), dist.get_rank()
+    if kind == "autocast inside":  # As accelerate leaves it.
+        model._original_forward = model.forward
+        model.forward = MethodType(torch.autocast("cpu", torch.bfloat16)(model.forward.__func__), model)
+    handle, batch = patch_model(model, balance_tokens=True), uneven_steps("llama", 2)[2][rank]
+    expected, copy_runs = model(**batch).loss, TokenLayout._copy_runs
+    assert handle.tokens.last.cuts and handle.tokens.last.labels_moved
+
+    def fail_to_unpack(x, table, span, *rest):
+        if rank == 1 and span == 1:
+            raise torch.OutOfMemoryError
+        return copy_runs(x, table, span, *rest)
+
+    if kind == "after the exchange":
+        failure = mock.patch.object(TokenLayout, "_copy_runs", staticmethod(fail_to_unpack))
+    else:
+        failure = running_out_of_memory(model.model.layers[0], rank == 1)
+    with failure:
+        assert skips_step(lambda: model(**batch))[0] == (rank == 1)
+    assert model(**batch).loss == expected
+
+
+@on_ranks(2)
+@free_exchanges()
+@pytest.mark.filterwarnings("ignore:patch_model")
+@pytest.mark.parametrize("trained", ["projector", "embed_tokens"])
+def test_embeddings_that_need_a_gradient_on_one_rank_only(trained):
+    model, stock = tiny("llava"), tiny("llava")
+    for name, parameter in (*model.named_parameters(), *stock.named_parameters()):
+        parameter.requires_grad_(trained in name or ("language_model" in name and "q_proj" in name))
+    batches = [make_batch("llava", 0, images=1, words=40), make_batch("llava", 1)]
+    if trained == "embed_tokens":
+        batches[1]["inputs_embeds"] = stock.get_input_embeddings()(batches[1].pop("input_ids")).detach()
+    with mock.patch.dict(registry._registered):
+        if trained == "projector":  # No tower is described, as for Pixtral's.
+            register_family(type(model), replace(registry.find_model(model).family, towers=()))
+        handle = patch_model(model, balance_tokens=True, balance_encoder=False)
+    assert_follows(model, ddp(model, find_unused_parameters=True), stock, [batches])
+    assert handle.tokens.last.items_moved

@@ -170,3 +170,21 @@ def test_a_call_of_the_decoder_alone_warns():
 def test_a_decoder_that_cannot_be_balanced_says_so(name, changes, reason):
     with pytest.warns(RuntimeWarning, match=f"not balance_tokens, because .*{reason}"):
         assert "balance_tokens" not in patch_model(tiny(name, **changes), balance_tokens=True).applied
+
+
+def test_a_square_that_reads_padding_is_noticed():
+    model = tiny("llama")
+    patch_model(model, balance_tokens=True)
+    model(**LEFT, output_hidden_states=True).hidden_states[1].square().mean().backward()
+    with pytest.warns(RuntimeWarning, match="the loss reads outputs at padding"):
+        model(**LEFT)
+
+
+@pytest.mark.filterwarnings("ignore:pymmperf")
+def test_packed_rows_in_a_checkpointed_model_that_still_makes_a_cache():
+    model, stock = tiny("smolvlm"), tiny("smolvlm")
+    batch = packed([make_batch("smolvlm", seed) for seed in range(2)]) | {"use_cache": None}
+    for each in (model, stock):
+        each.activation_checkpointing_enable()
+    patch_model(model, balance_tokens=True)
+    assert_follows(model, model, stock, [[batch]], replica=0)
