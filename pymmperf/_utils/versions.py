@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import cache, partial
 from typing import Any
@@ -98,7 +98,7 @@ def is_fsdp_hook(hook: Any) -> bool:
 
 def without_columnwise_hooks(module: nn.Module) -> AbstractContextManager[None]:
     hooks = OrderedDict((key, hook) for key, hook in module._forward_hooks.items() if not is_columnwise_hook(hook))
-    return Override(module, "_forward_hooks", hooks) if len(hooks) < len(module._forward_hooks) else nullcontext()
+    return Override(module, "_forward_hooks", hooks)
 
 
 def is_inside_ddp_join() -> bool:

@@ -40,7 +40,8 @@ def replace_head(call: ExitStack, head: nn.Module, forward: Callable[[Tensor], T
     It should return the loss itself: FSDP2 hooks its backward pass on what a module returns.
     """
     call.enter_context(Override(head, "forward", forward))
-    call.enter_context(versions.without_columnwise_hooks(head))
+    if any(map(versions.is_columnwise_hook, versions.output_hooks(head))):
+        call.enter_context(versions.without_columnwise_hooks(head))
 
 
 class FusedHead:
