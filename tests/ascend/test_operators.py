@@ -13,8 +13,8 @@ from sitecustomize import BuiltInOperators
 import pymmperf
 from tests.support.loss_reference import loss_and_gradients, problem
 
-# These move data between host and device, or between dtypes, and compute nothing else.
-TRANSFERS = {"copy", "_to_copy", "clone", "_local_scalar_dense"}
+# These only view data, or move it between devices or dtypes.
+TRANSFERS = {"atleast_2d", "copy", "_to_copy", "clone", "_local_scalar_dense"}
 
 
 class Call(NamedTuple):
@@ -109,6 +109,15 @@ def test_the_loss_stays_on_the_ai_core_and_syncs_once_a_loop(backend, dtype, opt
         step()
     loops = 2 if options or dtype == torch.float16 else 1
     assert outside_the_ai_core(calls) == set() and syncs(calls) == loops
+
+
+@pytest.mark.parametrize("mode", ["micro_batch_mean", "sample_mean", "token_mean", "sqrt_weighted"])
+def test_the_causal_loss_stays_on_the_ai_core_and_syncs_twice(backend, mode):
+    hidden, weight, _, labels = on_npu(*problem((3, 20), 16, 301, torch.bfloat16))
+    pymmperf.causal_lm_loss(hidden, weight, labels)  # The first call tries the wide product.
+    with recorded() as calls:
+        pymmperf.causal_lm_loss(hidden, weight, labels, mode=mode, cu_seqlens=[0, 7, 20, 40, 60])[0].backward()
+    assert outside_the_ai_core(calls) == set() and syncs(calls) == 2
 
 
 @pytest.mark.parametrize("tokens", [4, 40], ids=["one chunk", "several"])
