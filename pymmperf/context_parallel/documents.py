@@ -149,7 +149,7 @@ def _mask_numbers(mask: Any, shape: tuple[int, int]) -> IntArray | None:
     if mask.ndim == 4:
         attends = mask[:, 0] > -1e3 if mask.is_floating_point() else mask[:, 0] != 0  # A float mask is added.
         is_first = attends.view(torch.uint8).argmax(-1) == torch.arange(tokens, device=mask.device)
-        mask = (is_first.cumsum(-1) + 1) * attends.diagonal(dim1=1, dim2=2)
+        mask = (is_first.cumsum(-1, dtype=torch.int32) + 1) * attends.diagonal(dim1=1, dim2=2)
     return np.broadcast_to(mask.detach().cpu().long().numpy(), shape)
 
 

@@ -67,7 +67,9 @@ class ShardedDecoder:
             if kwargs.get(name) is None:
                 continue
             mask = kwargs[mask_name]
-            rows = self.sharding.split(torch.where(mask, mask.flatten().cumsum(0).view_as(mask) - 1, -1), fill=-1)
+            rows = self.sharding.split(
+                torch.where(mask, mask.flatten().cumsum(0, dtype=torch.int32).view_as(mask) - 1, -1), fill=-1
+            )
             sharded[mask_name] = rows >= 0
             own = rows[sharded[mask_name]]
             sharded[name] = [x.index_select(0, own.to(x.device)) for x in kwargs[name]]
