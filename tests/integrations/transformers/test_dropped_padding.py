@@ -148,7 +148,7 @@ def test_evaluation_copies_tuples_and_removal():
     assert torch.equal(model.eval()(**RIGHT).logits, stock.eval()(**RIGHT).logits) and not handle.tokens.total.calls
     with pytest.warns(RuntimeWarning, match="straight to the base model"):
         hidden = model.train().model(RIGHT["input_ids"], RIGHT["attention_mask"], return_dict=False)[0]
-    torch.testing.assert_close(hidden, stock.model(**RIGHT)[0] * RIGHT["attention_mask"][..., None])
+    torch.testing.assert_close(hidden, stock.model(**RIGHT)[0].masked_fill(RIGHT["attention_mask"][..., None] == 0, 1))
     handle.remove()
     assert attributes(model) == before
 
