@@ -25,6 +25,11 @@ def public_docstrings():
 DOCSTRINGS = public_docstrings()
 
 
+def test_every_public_name_has_an_example():
+    """A class's example stands for its methods too."""
+    assert [name for name in pymmperf.__all__ if ">>>" not in DOCSTRINGS[name]] == []
+
+
 @pytest.mark.parametrize("name", [name for name, docstring in DOCSTRINGS.items() if ">>>" in docstring])
 def test_the_example_runs(name, monkeypatch, tmp_path):
     monkeypatch.setattr("pymmperf.integrations.transformers.registry._registered", {})  # An example adds a family.

@@ -26,6 +26,10 @@ class CostModel:
 
     Call it with lengths [items], or with sizes [items, k] whose product is the length. With `per_slice`, a grid
     (t, h, w) is t sequences of h·w rows, as in encoders whose attention stays inside a temporal slice.
+
+    Example:
+        >>> pymmperf.CostModel(linear=2, quadratic=1)([1, 10]).tolist()
+        [3.0, 120.0]
     """
 
     linear: float = 1.0

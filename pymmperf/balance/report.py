@@ -12,6 +12,11 @@ class BalanceReport:
     """Of one encoder call or one step of samples, or with `+`, of several. It is the same on every rank.
 
     Loads are in the units of the cost function, and add up over the moments at which ranks wait for each other.
+
+    Example:
+        >>> report = pymmperf.BalanceReport(calls=1, mean_load=4.0, busiest_before=6.0, busiest_after=5.0)
+        >>> report.imbalance_before, report.imbalance_after, (report + report).calls
+        (1.5, 1.25, 2)
     """
 
     calls: int = 0

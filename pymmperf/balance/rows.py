@@ -24,7 +24,13 @@ from pymmperf.ops.segments import as_fill
 
 @dataclass(frozen=True)
 class Rows:
-    """A tensor that joins its items along `dim`."""
+    """A tensor that joins its items along `dim`.
+
+    Example:
+        >>> merged = pymmperf.Rows(lambda grid: grid.prod(1) // 4)  # One row for every four patches.
+        >>> merged.count(torch.tensor([[1, 4, 6], [2, 2, 2]])).tolist()
+        [6, 2]
+    """
 
     count: int | Callable[[Tensor], Any] | None = None
     """An item's rows: a number, or a function from all items' sizes (an int64 CPU tensor) to a number for each.

@@ -98,7 +98,16 @@ class _Pauses:
 
 
 class EncoderBalancer:
-    """What `balance_encoder` returns. It is one override of the encoder's `forward`."""
+    """What `balance_encoder` returns. It is one override of the encoder's `forward`.
+
+    Example:
+        >>> encoder = torch.nn.Linear(4, 2)
+        >>> balancer = pymmperf.balance_encoder(encoder, pymmperf.EncoderSpec(inputs={0: pymmperf.Rows()}))
+        >>> features = encoder(torch.ones(3, 4))
+        >>> balancer.remove()
+        >>> balancer.total.calls
+        1
+    """
 
     def __init__(self, encoder: nn.Module | None, runner: EncoderRunner) -> None:
         self._runner, self._pauses = runner, _Pauses()

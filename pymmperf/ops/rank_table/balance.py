@@ -25,7 +25,13 @@ from pymmperf.ops.rank_table import fallback_balance
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Where each item goes, and what that does to the loads. The tensors are int64, on the CPU."""
+    """Where each item goes, and what that does to the loads. The tensors are int64, on the CPU.
+
+    Example:
+        >>> plan = pymmperf.plan_balance([3, 3], [0, 0], 2)
+        >>> plan.loads_before.tolist(), plan.loads_after.tolist(), plan.moved_share
+        ([6, 0], [3, 3], 0.5)
+    """
 
     destinations: Tensor
     """[items]: the rank that works on each item."""
