@@ -24,6 +24,7 @@ from bench import (
     step,
     summary,
     token_plan,
+    token_step,
 )
 from bench.card import Card
 from bench.harness import measure
@@ -67,6 +68,7 @@ def _cpu_cases(options: argparse.Namespace) -> list[tuple[str, Any]]:
         *scale.cases(),
         *sequence.cases(),
         *step.cases(),
+        *token_step.cases(size_lists),
         *cross_entropy.cases(),
     ]
 

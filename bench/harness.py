@@ -32,6 +32,15 @@ def on_both_backends(run: Callable[[], object]) -> dict[str, Callable[[], object
     return {"native": run, "fallback": run}
 
 
+class MeanOverRanks(NamedTuple):
+    """A contender without collectives, whose time is the ranks' mean: what a perfect balance would reach."""
+
+    run: Callable[[], object]
+
+    def __call__(self) -> object:
+        return self.run()
+
+
 def seconds_per_call(run: Callable[[], object], calls: int = 1) -> float:
     """On ranks, they start together, and all get the slowest one's time."""
     gc.disable()
@@ -44,7 +53,9 @@ def seconds_per_call(run: Callable[[], object], calls: int = 1) -> float:
         seconds = torch.tensor((time.perf_counter() - start) / calls, dtype=torch.float64)
     finally:
         gc.enable()
-    if dist.is_initialized():
+    if isinstance(run, MeanOverRanks):
+        dist.all_reduce(seconds.div_(dist.get_world_size()))
+    elif dist.is_initialized():
         dist.all_reduce(seconds, dist.ReduceOp.MAX)
     return seconds.item()
 

@@ -1,4 +1,4 @@
-"""A whole training step of the demo's Qwen2.5-VL on two DDP ranks: stock, patched, and with each feature alone."""
+"""A whole training step of a model with a large head on two DDP ranks: stock, patched, and with each feature alone."""
 
 import copy
 import itertools
@@ -49,25 +49,27 @@ def cases() -> Iterator[tuple[str, OnRanks]]:
 
 
 def _long_tailed(config: Any, step: int, rank: int) -> dict[str, Tensor]:
-    from examples import train_vlm
+    from bench import large_head
 
-    return train_vlm.make_batch(config, step, rank)
+    return large_head.make_batch(config, step, rank)
 
 
 def _uniform(config: Any, step: int, rank: int) -> dict[str, Tensor]:
     """Images of the long tail's median size, and a label on every token: nothing to balance and nothing to drop."""
-    from examples import train_vlm
+    from bench import large_head
 
-    batch = train_vlm.make_batch(config, step, rank, cells=np.full((train_vlm.IMAGES_PER_RANK, 2), _UNIFORM_CELLS))
+    batch = large_head.make_batch(config, step, rank, cells=np.full((large_head.IMAGES_PER_RANK, 2), _UNIFORM_CELLS))
     return {**batch, "labels": batch["input_ids"]}
 
 
 def _case(make_batch: MakeBatch) -> Case:
-    from examples import train_vlm
+    from transformers import Qwen2_5_VLForConditionalGeneration
+
+    from bench import large_head
 
     torch.manual_seed(0)
-    config = train_vlm.small_config()
-    initial = train_vlm.Qwen2_5_VLForConditionalGeneration(config).train()
+    config = large_head.small_config()
+    initial = Qwen2_5_VLForConditionalGeneration(config).train()
     by_rank = [[make_batch(config, step, rank) for step in range(_ROUNDS)] for rank in range(dist.get_world_size())]
 
     def stepper(options: dict[str, bool] | None) -> Callable[[], None]:
@@ -88,7 +90,7 @@ def _case(make_batch: MakeBatch) -> Case:
         return step
 
     patches = np.array([[len(batch["pixel_values"]) for batch in batches] for batches in by_rank])
-    shares = train_vlm.arithmetic_shares(initial, patches.mean())
+    shares = large_head.arithmetic_shares(initial, patches.mean())
     facts = {
         "shares of the stock step's arithmetic": {part: round(float(share), 2) for part, share in shares.items()},
         "busier rank's patches over the mean": round(float(patches.max(0).sum() / patches.mean(0).sum()), 2),

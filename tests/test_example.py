@@ -10,11 +10,13 @@ def test_the_example_trains_every_variant_to_the_same_loss(tmp_path):
     printed = run_python("examples/train_vlm.py", "--steps", 1, "--output", tmp_path / "results.json").stdout
     results = json.loads((tmp_path / "results.json").read_text())
     stock, native = results["variants"]["stock"], results["variants"]["native"]
-    assert stock["losses"][-1] < stock["losses"][0] and min(results["shares"].values()) >= 0.2
+    assert stock["losses"][-1] < stock["losses"][0]
+    assert min(results["shares"]["encoder"], results["shares"]["decoder"]) >= 0.3 > results["shares"]["head"]
     for name, variant in results["variants"].items():
         assert name in printed
         np.testing.assert_allclose(variant["losses"], stock["losses"], rtol=1e-5)
     assert native["peak_bytes"] < stock["peak_bytes"] and native["busiest_over_mean"] <= stock["busiest_over_mean"]
+    assert np.max(native["tokens_by_rank"]) < np.max(stock["tokens_by_rank"])
 
 
 def test_captions_are_read_as_editors_save_them(tmp_path):
