@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
@@ -163,6 +164,7 @@ def test_what_tensor_parallelism_leaves_on_a_module():
 
 
 def test_accelerate_keeps_the_forward_that_it_wraps(request):
+    AcceleratorState._reset_state(reset_partial_state=True)  # An earlier Trainer may have left its own.
     accelerator, module = Accelerator(mixed_precision="bf16", cpu=True), nn.Linear(1, 1)
     request.addfinalizer(lambda: accelerator.state._reset_state(reset_partial_state=True))
     assert vars(accelerator.prepare(module))[versions.ORIGINAL_FORWARD].__func__ is nn.Linear.forward

@@ -111,6 +111,7 @@ def test_a_checkpoint_wrapper_around_a_whole_part(name, path, is_early, is_shard
 @pytest.mark.parametrize("unwraps", [False, True])
 def test_accelerate_unwraps_a_model_that_was_patched_after_it_was_prepared(unwraps):
     model, batch = tiny("llama"), make_batch("llama", 0)
+    AcceleratorState._reset_state(reset_partial_state=True)  # An earlier Trainer may have left its own.
     try:
         accelerator = Accelerator(mixed_precision="bf16", cpu=True)
         accelerator.prepare(model)
