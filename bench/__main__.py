@@ -1,10 +1,13 @@
 import argparse
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 import pymmperf
@@ -13,7 +16,9 @@ from bench import (
     compat,
     cross_entropy,
     device_cases,
+    device_exchanges,
     device_shapes,
+    device_step,
     image_sizes,
     rank_table,
     report,
@@ -28,7 +33,7 @@ from bench import (
 )
 from bench.card import Card
 from bench.harness import measure
-from bench.ranks import OnRanks
+from bench.ranks import OnCards, OnRanks, measure_on_cards
 from pymmperf.backend.library import NativeUnavailableError
 from pymmperf.cli.devices import chosen_device
 
@@ -43,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--device", default="cpu", help="cpu (the default), cuda, npu, npu:1 and so on")
     parser.add_argument("--smoke", action="store_true", help="on an accelerator: tiny shapes, and nothing is saved")
+    parser.add_argument("--cards", type=int, help="for the exchanges and the step on several (default: all)")
     parser.add_argument("--only", default="", metavar="REGEX", help="run the cases whose names match")
     parser.add_argument("--list", action="store_true", help="print the names of the cases")
     parser.add_argument("--image-sizes", type=Path, nargs="+", default=[], metavar="CSV", help="width,height lists")
@@ -51,13 +57,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _cpu_cases(options: argparse.Namespace) -> list[tuple[str, Any]]:
-    if options.smoke:
-        raise ValueError("--smoke needs --device cuda or --device npu")
+def _size_lists(options: argparse.Namespace) -> dict[str, np.ndarray]:
     size_lists = {path.stem: image_sizes.read_sizes(path) for path in options.image_sizes}
     if len(size_lists) < len(options.image_sizes):
         raise ValueError("the --image-sizes files must have different names")
-    size_lists = size_lists or {"synthetic": image_sizes.synthetic_sizes()}
+    return size_lists or {"synthetic": image_sizes.synthetic_sizes()}
+
+
+def _cpu_cases(options: argparse.Namespace) -> list[tuple[str, Any]]:
+    if options.smoke or options.cards is not None:
+        raise ValueError(f"{'--smoke' if options.smoke else '--cards'} needs --device cuda or --device npu")
+    size_lists = _size_lists(options)
     return [
         *rank_table.cases(size_lists),
         *token_plan.cases(size_lists),
@@ -74,9 +84,23 @@ def _cpu_cases(options: argparse.Namespace) -> list[tuple[str, Any]]:
 
 
 def _card_cases(options: argparse.Namespace, card: Card) -> list[tuple[str, Any]]:
-    if options.image_sizes:
-        raise ValueError("--image-sizes is for the planners, which run on the CPU")
-    return list(device_cases.cases(card.device, device_shapes.SMOKE if options.smoke else device_shapes.FULL))
+    if options.cards is None:
+        options.cards = 1 if card.is_simulated else card.count()
+    if not 1 <= options.cards <= card.count():
+        raise ValueError(f"--cards must be from 1 to the {card.count()} that are visible, got {options.cards}")
+    shapes = device_shapes.SMOKE if options.smoke else device_shapes.FULL
+    cases: list[tuple[str, Any]] = list(device_cases.cases(card.device, shapes))
+    steps = list(device_step.cases(shapes.step, _size_lists(options))) if find_spec("transformers") else []
+    cases += [(f"{name}, one card", partial(make_case, card.device)) for name, make_case in steps]
+    if options.cards > 1:
+        on_several = [*device_exchanges.cases(shapes.exchanges), *steps]
+        cases += [(f"{name}, {options.cards} cards", OnCards(make_case)) for name, make_case in on_several]
+    return cases
+
+
+def _left_out(options: argparse.Namespace) -> list[str]:
+    reasons = [] if find_spec("transformers") else ["the step needs transformers"]
+    return reasons + (["the exchanges need two cards"] if options.cards == 1 else [])
 
 
 def _output(options: argparse.Namespace, card: Card | None) -> Path | None:
@@ -93,14 +117,19 @@ def _output(options: argparse.Namespace, card: Card | None) -> Path | None:
     return path
 
 
-def _measure(name: str, make_case: Any, options: argparse.Namespace, card: Card | None) -> dict[str, Any]:
-    if isinstance(make_case, OnRanks):
-        return make_case.measure(name, options.rounds)
-    if card is None:
-        return measure(name, make_case(), options.rounds)
-    card.release_memory()
-    rounds = options.rounds or (1 if options.smoke else None)
-    return device_cases.with_rates(measure(name, make_case(), rounds, card.meter(options.smoke)))
+def _measure_all(cases: dict[str, Any], options: argparse.Namespace, card: Card | None) -> Iterator[dict[str, Any]]:
+    on_cards = {name: case for name, case in cases.items() if isinstance(case, OnCards)}
+    for name in tqdm([name for name in cases if name not in on_cards], desc="cases"):
+        if isinstance(cases[name], OnRanks):
+            yield cases[name].measure(name, options.rounds)
+        elif card is None:
+            yield measure(name, cases[name](), options.rounds)
+        else:
+            yield device_cases.with_rates(card.measure(name, cases[name], options.rounds, options.smoke))
+    if card and on_cards:
+        card.release_memory()
+        results = measure_on_cards(on_cards, card.device.type, options.cards, options.rounds, options.smoke)
+        yield from map(device_cases.with_rates, results)
 
 
 def main(argv: Sequence[str]) -> None:
@@ -131,12 +160,19 @@ def main(argv: Sequence[str]) -> None:
 
     header, results = report.environment(card.description() if card else None), []
     print(header["device"], header["versions"], "", sep="\n")
-    for name, make_case in tqdm(chosen.items(), desc="cases"):
-        results.append(_measure(name, make_case, options, card))
-        tqdm.write(report.table(results[-1]))
+    if card:
+        # Each case checks its own results, so a failed selftest is recorded and does not end the run.
+        header["selftest"] = "not run" if options.only or options.smoke else card.selftest()
+        header["left_out"] = _left_out(options)
+        print(f"Selftest: {header['selftest']}", *(f"Left out: {why}" for why in header["left_out"]), "", sep="\n")
+    for result in _measure_all(chosen, options, card):
+        results.append(result)
+        tqdm.write(report.table(result))
         if output:  # After each case, so that an interrupted run keeps its results.
             report.write(output, header, results)
     print(f"Wrote {output}" if output else f"Nothing was saved: {_NOT_RESULTS}.")
+    if header.get("selftest") == "failed":
+        sys.exit("The selftest failed; its output is above.")
 
 
 if __name__ == "__main__":

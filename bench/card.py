@@ -2,6 +2,8 @@
 
 import gc
 import re
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,8 +11,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from bench.harness import Meter
+from bench.harness import Case, Meter, measure
 from pymmperf.backend import accelerators
 
 # A simulated clock may stand still, and ratios divide by it.
@@ -35,16 +38,29 @@ class Card:
         label = re.sub(r"[^A-Za-z0-9]+", "-", self.generation or self.name).strip("-")
         return Path(f"bench-results-{self.device.type}-{label}.json")
 
-    def meter(self, is_smoke: bool) -> Meter:
-        return Meter(self._seconds_per_call, self._peak_memory, 0.0 if is_smoke else _SHORTEST_SAMPLE_SECONDS)
+    def count(self) -> int:
+        """The cards of this kind that the process can see."""
+        return int(self._runtime.device_count())
+
+    def selftest(self) -> str:
+        """Run `pymmperf selftest`, and return its verdict."""
+        command = [sys.executable, "-m", "pymmperf", "selftest", "--device", str(self.device)]
+        return "failed" if subprocess.run(command, check=False).returncode else "passed"
 
     def release_memory(self) -> None:
         gc.collect()
         self._runtime.empty_cache()
 
+    def measure(self, title: str, make_case: Callable[[], Case], rounds: int | None, is_smoke: bool) -> dict[str, Any]:
+        self.release_memory()
+        meter = Meter(self._seconds_per_call, self._peak_memory, 0.0 if is_smoke else _SHORTEST_SAMPLE_SECONDS)
+        return measure(title, make_case(), rounds or (1 if is_smoke else None), meter)
+
     def _seconds_per_call(self, run: Callable[[], object], calls: int) -> float:
         """On the card's clock, so it includes any time that the card waits for the host."""
         start, end = self._runtime.Event(enable_timing=True), self._runtime.Event(enable_timing=True)
+        if dist.is_initialized():
+            dist.all_reduce(torch.zeros(1, device=self.device))  # The ranks start together.
         self._runtime.synchronize()
         gc.disable()
         try:
@@ -55,7 +71,11 @@ class Card:
         finally:
             gc.enable()
         self._runtime.synchronize()
-        return max(start.elapsed_time(end) / 1000 / calls, _TICK_SECONDS)
+        seconds = max(start.elapsed_time(end) / 1000 / calls, _TICK_SECONDS)
+        if dist.is_initialized():
+            dist.all_reduce(slowest := torch.tensor([seconds], device=self.device), dist.ReduceOp.MAX)
+            seconds = slowest.item()
+        return seconds
 
     @contextmanager
     def _peak_memory(self) -> Iterator[SimpleNamespace]:

@@ -33,11 +33,24 @@ class LossShape(NamedTuple):
         return f"loss bf16 {self.tokens}x{self.width}x{self.vocabulary} {self.ignored:.0%} ignored"
 
 
+class StepShape(NamedTuple):
+    """A Qwen2.5-VL and its micro-batches."""
+
+    name: str
+    text: dict[str, int]
+    vision: dict[str, int]
+    micro_batch: int
+    steps: int
+
+
 class Shapes(NamedTuple):
     ceiling_copy_bytes: int
     ceiling_product_size: int
     copies: list[CopyShape]
     losses: list[LossShape]
+    exchanges: list[tuple[int, int]]
+    """The mean rows of a rank, and their width."""
+    step: StepShape
 
 
 def run_lengths(rows: int, runs: int) -> list[int]:
@@ -64,6 +77,15 @@ FULL = Shapes(
         LossShape(16_384, 3584, 152_064, 0.7),
         LossShape(4096, 896, 151_936, 0.0),
     ],
+    exchanges=[(1024, 3584), (16_384, 3584)],
+    # A quarter of the layers, blocks and vocabulary keeps the real shares of work, and fits any card three times.
+    step=StepShape(
+        "Qwen2.5-VL-3B at a quarter of its depth and vocabulary",
+        text={"hidden_size": 2048, "intermediate_size": 11_008, "num_hidden_layers": 9, "vocab_size": 37_984},
+        vision={"hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16, "depth": 8},
+        micro_batch=16,
+        steps=4,
+    ),
 )
 
 SMOKE = Shapes(
@@ -71,4 +93,12 @@ SMOKE = Shapes(
     ceiling_product_size=64,
     copies=_every_operation(32, 24, 4),
     losses=[LossShape(10, 32, 384, 0.0), LossShape(10, 32, 384, 0.7)],
+    exchanges=[(64, 24)],
+    step=StepShape(
+        "a toy",
+        text={"hidden_size": 256, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 1088},
+        vision={"hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "depth": 2},
+        micro_batch=2,
+        steps=1,
+    ),
 )

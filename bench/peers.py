@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ _FUSED_LINEAR_TRIO = (
 
 def losses(device_type: str) -> dict[str, Loss | None]:
     """None stands for a peer that is not installed. They import on first use, where a failure is only a fact."""
+    trl = _trl if find_spec("trl") else None
     if device_type == "npu":
         import torch_npu
 
@@ -31,6 +33,7 @@ def losses(device_type: str) -> dict[str, Loss | None]:
             "npu_cross_entropy_loss": _npu_cross_entropy if hasattr(torch_npu, "npu_cross_entropy_loss") else None,
             "npu fused linear": partial(_npu_fused_linear, keeps_softmax=True) if has_trio else None,
             "npu fused linear, low memory": partial(_npu_fused_linear, keeps_softmax=False) if has_trio else None,
+            "TRL": trl,
         }
     has_liger, has_cut = find_spec("liger_kernel"), find_spec("cut_cross_entropy")
     return {
@@ -40,6 +43,8 @@ def losses(device_type: str) -> dict[str, Loss | None]:
         "Liger, fp32 sums": partial(_liger, accum_dtype=torch.float32) if has_liger else None,
         "Cut Cross-Entropy": _cut if has_cut else None,
         "Cut Cross-Entropy, unfiltered": partial(_cut, filter_eps=None) if has_cut else None,
+        "quack": _quack if find_spec("quack") else None,
+        "TRL": trl,
     }
 
 
@@ -64,6 +69,36 @@ def _cut(hidden: Tensor, weight: Tensor, labels: Tensor, **options: Any) -> Tens
     from cut_cross_entropy import linear_cross_entropy
 
     return linear_cross_entropy(hidden, weight, labels, **options)
+
+
+def _quack(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    from quack.linear_cross_entropy import chunked_linear_cross_entropy
+
+    return chunked_linear_cross_entropy(hidden, weight, labels)
+
+
+class _OnlyAHead(torch.nn.Module):
+    """The least that TRL takes for a model. Its base model returns the hidden states that it is given."""
+
+    def __init__(self, weight: Tensor) -> None:
+        from transformers import PretrainedConfig
+
+        super().__init__()
+        self.config, self.head = PretrainedConfig(), torch.nn.Module()
+        self.head.weight, self.head.bias = weight, None
+
+    def base_model(self, hidden: Tensor, **_: Any) -> SimpleNamespace:
+        return SimpleNamespace(last_hidden_state=hidden)
+
+    def get_output_embeddings(self) -> torch.nn.Module:
+        return self.head
+
+
+def _trl(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    from trl.trainer.utils import add_fused_lm_head
+
+    add_fused_lm_head(model := _OnlyAHead(weight))
+    return model(hidden[None], shift_labels=labels[None], fused_lm_head=True).loss
 
 
 def _npu_cross_entropy(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Timing a case on several gloo ranks of one thread each. A sample is the time of the slowest rank."""
+"""Timing a case on several ranks: of one thread each over gloo, or of one card each. The slowest sets the time."""
 
 import os
 import pickle
@@ -9,14 +9,17 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
 import pymmperf
+from bench.card import Card
 from bench.harness import Case, measure
+
+_BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 
 
 @dataclass(frozen=True)
@@ -30,10 +33,36 @@ class OnRanks:
         return {**result, "ranks": self.world_size}
 
 
-def run_on_ranks(function: Callable[[], Any], world_size: int, start_method: str = "spawn") -> list[Any]:
+class OnCards(NamedTuple):
+    """A case for several cards, whose `make_case` takes the rank's device."""
+
+    make_case: Callable[[torch.device], Case]
+
+
+def measure_on_cards(
+    cases: dict[str, OnCards], device_type: str, cards: int, rounds: int | None, is_smoke: bool
+) -> list[dict[str, Any]]:
+    """All in one launch, since connecting cards takes longer than most cases."""
+    measure_all = partial(_measure_on_card, cases, device_type, rounds, is_smoke)
+    return [{**result, "ranks": cards} for result in run_on_ranks(measure_all, cards, device_type=device_type)[0]]
+
+
+def _measure_on_card(
+    cases: dict[str, OnCards], device_type: str, rounds: int | None, is_smoke: bool
+) -> list[dict[str, Any]]:
+    if device_type == "cpu":  # Only the tests come here, to run these cases without a card.
+        return [measure(name, case.make_case(torch.device("cpu")), rounds) for name, case in cases.items()]
+    card = Card(torch.device(device_type, dist.get_rank()))
+    return [card.measure(name, partial(case.make_case, card.device), rounds, is_smoke) for name, case in cases.items()]
+
+
+def run_on_ranks(
+    function: Callable[[], Any], world_size: int, start_method: str = "spawn", device_type: str = "cpu"
+) -> list[Any]:
     """What `function` returns on each rank."""
     with tempfile.TemporaryDirectory() as folder:
-        mp.start_processes(_run_rank, (function, world_size, folder), world_size, start_method=start_method)
+        arguments = function, world_size, folder, device_type
+        mp.start_processes(_run_rank, arguments, world_size, start_method=start_method)
         return [pickle.loads(Path(folder, f"result-{rank}").read_bytes()) for rank in range(world_size)]
 
 
@@ -41,11 +70,12 @@ def _measure(make_case: Callable[[], Case], title: str, rounds: int | None) -> d
     return measure(title, make_case(), rounds)
 
 
-def _run_rank(rank: int, function: Callable[[], Any], world_size: int, folder: str) -> None:
+def _run_rank(rank: int, function: Callable[[], Any], world_size: int, folder: str, device_type: str) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     torch.set_num_threads(1)
     pymmperf.set_backend("native")
-    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(minutes=5), world_size, rank)
+    torch.get_device_module(device_type).set_device(rank)
+    dist.init_process_group(_BACKENDS[device_type], f"file://{folder}/store", timedelta(minutes=5), world_size, rank)
     Path(folder, f"result-{rank}").write_bytes(pickle.dumps(function()))
     dist.barrier()
     dist.destroy_process_group()

@@ -13,7 +13,8 @@ import torch
 import pymmperf
 
 FORMAT_VERSION = 1
-_OTHER_PACKAGES = ("numpy", "transformers", "torch-npu", "triton", "liger-kernel", "cut-cross-entropy")
+_PEERS = ("liger-kernel", "cut-cross-entropy", "quack-kernels", "trl")
+_OTHER_PACKAGES = ("numpy", "transformers", "torch-npu", "triton", *_PEERS)
 
 
 def _cpu() -> dict[str, Any]:

@@ -17,8 +17,7 @@ if not torch.cuda.is_available():
 stage -m pymmperf build
 # A failed test does not cost the measurements: the benchmark checks each result before it times it.
 status=0
-stage -m pymmperf selftest --device cuda || status=$?
 stage -m pytest tests/cuda || status=$?
-stage -m bench --device cuda "$@"
+stage -m bench --device cuda "$@" || status=$?
 echo "== ${SECONDS} s: $([ "$status" = 0 ] && echo "all passed" || echo "some tests FAILED")"
 exit "$status"

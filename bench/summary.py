@@ -7,12 +7,31 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bench.device_cases import COPY_BASELINE, COPY_CEILING, DISAGREES, LOSS_BASELINE, PRODUCT_CEILING
+from bench.device_exchanges import EXCHANGE_BASELINE
+from bench.device_step import STEP_BASELINE
 from bench.report import FORMAT_VERSION, duration
 from pymmperf.cli.plot import check_plot
 
 _MISSING = "not measured"
-_TITLES = {COPY_BASELINE: "Segment copy: time over a clone", LOSS_BASELINE: "Loss: time over its three products"}
-_COLOURS = ("#0072b2", "#56b4e9", "#d55e00", "#e69f00", "#009e73", "#cc79a7", "#777777", "#f0e442")
+_TITLES = {
+    COPY_BASELINE: "Segment copy: time over a clone",
+    LOSS_BASELINE: "Loss: time over its three products",
+    EXCHANGE_BASELINE: "Exchange: time over the bare collective",
+    STEP_BASELINE: "Training step: time over the stock model's",
+}
+_WITH_MEMORY = LOSS_BASELINE, STEP_BASELINE
+_COLOURS = (
+    "#0072b2",
+    "#56b4e9",
+    "#d55e00",
+    "#e69f00",
+    "#009e73",
+    "#cc79a7",
+    "#777777",
+    "#f0e442",
+    "#000000",
+    "#882255",
+)
 
 Result = dict[str, Any]
 
@@ -21,6 +40,7 @@ class Run(NamedTuple):
     card: str
     date: str
     torch_version: str
+    selftest: str
     cases: dict[str, Result]
 
 
@@ -34,7 +54,7 @@ def read_run(path: Path) -> Run:
             raise ValueError("it was not measured on an accelerator")
         card = f"{device['generation']} ({device['name']})" if device["generation"] else device["name"]
         cases = {case["name"]: case for case in content["cases"]}
-        run = Run(card, content["date"][:10], content["versions"]["torch"], cases)
+        run = Run(card, content["date"][:10], content["versions"]["torch"], content.get("selftest", "not run"), cases)
         markdown([run])  # Reads every field, so that a missing one is reported with the file's name.
     except (KeyError, TypeError) as error:
         raise ValueError(f"{path} is not a result file: {error!r}") from None
@@ -53,8 +73,9 @@ def _rows(case: Result) -> dict[str, Result]:
 
 
 def _family(runs: Sequence[Run], baseline: str) -> tuple[list[tuple[Run, Result]], list[str]]:
-    """The cases with that baseline, and the contenders that ran, or failed to, in any of them."""
-    cases = [(run, case) for run in runs for case in run.cases.values() if case["baseline"] == baseline]
+    """The cases with that baseline, each for all cards in turn, and the contenders that ran, or failed to."""
+    titles = dict.fromkeys(name for run in runs for name, case in run.cases.items() if case["baseline"] == baseline)
+    cases = [(run, run.cases[title]) for title in titles for run in runs if title in run.cases]
     timed = [name for _, case in cases for name in _rows(case) if name != baseline]
     failed = [name for _, case in cases for name in case["facts"] if _says(case, name, "failed")]
     return cases, list(dict.fromkeys(timed + failed))
@@ -67,7 +88,7 @@ def _says(case: Result, name: str, verdict: str) -> bool:
 def _cell(case: Result, name: str) -> str:
     if (row := _rows(case).get(name)) is None:
         return "failed" if _says(case, name, "failed") else _MISSING
-    memory = f", {row['peak_bytes'] / 2**20:,.0f}" if case["baseline"] == LOSS_BASELINE else ""
+    memory = f", {row['peak_bytes'] / 2**20:,.0f}" if case["baseline"] in _WITH_MEMORY else ""
     return f"{row['ratio_to_baseline']:.2f}{memory}" + (f" ({DISAGREES})" if _says(case, name, DISAGREES) else "")
 
 
@@ -77,8 +98,11 @@ def _ceiling(run: Run, name: str, unit: str) -> str:
 
 def markdown(runs: Sequence[Run]) -> str:
     ceilings = (COPY_CEILING, "GB/s"), (PRODUCT_CEILING, "TFLOP/s")
-    cards = [[run.card, run.date, run.torch_version, *(_ceiling(run, *which) for which in ceilings)] for run in runs]
-    parts = [_table(["Card", "Date", "torch", "Copy, read and written", "bf16 product"], cards)]
+    cards = [
+        [run.card, run.date, run.torch_version, run.selftest, *(_ceiling(run, *which) for which in ceilings)]
+        for run in runs
+    ]
+    parts = [_table(["Card", "Date", "torch", "Selftest", "Copy, read and written", "bf16 product"], cards)]
     for baseline, title in _TITLES.items():
         cases, names = _family(runs, baseline)
         rows = [
@@ -87,7 +111,7 @@ def markdown(runs: Sequence[Run]) -> str:
             for run, case in cases
         ]
         if rows:
-            parts.append(title + (", then peak MiB.\n" if baseline == LOSS_BASELINE else ".\n"))
+            parts.append(title + (", then peak MiB.\n" if baseline in _WITH_MEMORY else ".\n"))
             parts.append(_table(["Card", "Case", baseline, *names], rows))
     return "\n".join(parts)
 
@@ -96,9 +120,10 @@ def save_plot(path: Path, runs: Sequence[Run]) -> None:
     """A row of panels for each card. A peer that disagrees is hatched."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(15, 5.5 * len(runs)), layout="constrained")
-    for run, panels in zip(runs, figure.subplots(len(runs), len(_TITLES), squeeze=False), strict=True):
-        for axes, (baseline, title) in zip(panels, _TITLES.items(), strict=True):
+    titles = {baseline: title for baseline, title in _TITLES.items() if _family(runs, baseline)[0]} or _TITLES
+    figure = Figure(figsize=(7.5 * len(titles), 5.5 * len(runs)), layout="constrained")
+    for run, panels in zip(runs, figure.subplots(len(runs), len(titles), squeeze=False), strict=True):
+        for axes, (baseline, title) in zip(panels, titles.items(), strict=True):
             cases = [case for _, case in _family([run], baseline)[0]]
             names = [name for name in _family([run], baseline)[1] if any(name in _rows(case) for case in cases)]
             axes.set_title(f"{run.card}\n{title}" if cases else f"{run.card}\n{title}: {_MISSING}", parse_math=False)

@@ -3,6 +3,7 @@
 import os
 import warnings
 from datetime import timedelta
+from importlib import import_module
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -11,6 +12,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from pymmperf._utils.versions import timeout_of
+
+_METADATA_BUFFER_MB = 4
 
 # Each group holds sockets and threads, so asking again must not make another. By default group, then by request.
 _created: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
@@ -75,15 +78,15 @@ def warn_if_too_early(caller: str, group: GroupLike) -> None:
         warnings.warn(f"{caller} was called before init_process_group, so it balances nothing.", RuntimeWarning, 3)
 
 
-def separate_group(group: GroupLike) -> dist.ProcessGroup:
+def separate_group(group: GroupLike, *, metadata_only: bool = False) -> dist.ProcessGroup:
     """Another group with the ranks, back end and time-out of `group` (default: all ranks). Every rank calls this.
 
     DDP starts its reductions at moments that differ between ranks, so an exchange in the backward pass must not
-    share their group.
+    share their group. With `metadata_only`, which all ranks give alike, a group that is new gets small buffers.
     """
     if not dist.is_initialized():
         return resolve_group(group)
-    return _create(_described_by_all(group))
+    return _create(_described_by_all(group), metadata_only)
 
 
 def joint_group(first: GroupLike, second: GroupLike) -> dist.ProcessGroup:
@@ -105,7 +108,7 @@ def _described_by_all(group: GroupLike) -> list[Any]:
     return requests
 
 
-def _create(requests: list[Any]) -> dist.ProcessGroup:
+def _create(requests: list[Any], metadata_only: bool = False) -> dist.ProcessGroup:
     """This rank's group, from every rank's members, back end and time-out."""
     # Equal lists become one object, so that comparing them does not take a step for each member.
     distinct = {request: request for request in requests}
@@ -119,10 +122,22 @@ def _create(requests: list[Any]) -> dist.ProcessGroup:
             )
     # Every rank has to create every group, in the same order.
     created = _created.setdefault(dist.group.WORLD, {})
-    for members, backend, timeout in (request for request in distinct if request not in created):
-        backend_name = None if backend == "undefined" else backend
-        created[members, backend, timeout] = dist.new_group(list(members), timeout=timeout, backend=backend_name)
-    return created[requests[given[dist.get_rank()][0]]]
+    keys = {}
+    for request in distinct:
+        members, backend, timeout = request
+        is_small = metadata_only and "hccl" in backend and (request, False) not in created
+        keys[request] = key = request, is_small
+        if key not in created:
+            name, options = None if backend == "undefined" else backend, small_hccl_options() if is_small else None
+            created[key] = dist.new_group(list(members), timeout=timeout, backend=name, pg_options=options)
+    return created[keys[requests[given[dist.get_rank()][0]]]]
+
+
+def small_hccl_options() -> Any:
+    """By default, each HCCL group takes two buffers of 200 MB on every card, outside torch's allocator."""
+    options = import_module("torch_npu")._C._distributed_c10d.ProcessGroupHCCL.Options()
+    options.hccl_config = {"hccl_buffer_size": _METADATA_BUFFER_MB}
+    return options
 
 
 def apart_from_ddp(group: dist.ProcessGroup) -> dist.ProcessGroup:

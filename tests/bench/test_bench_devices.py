@@ -38,7 +38,7 @@ def fingerprint(monkeypatch, tmp_path):
     facts, device = dict(FINGERPRINT), SimpleNamespace(type="npu")
     idle = dict.fromkeys(["set_device", "synchronize", "empty_cache", "reset_peak_memory_stats"], lambda *_: None)
     memory = {"memory_allocated": lambda: 1 << 20, "max_memory_allocated": lambda: 8 << 20}
-    runtime = SimpleNamespace(Event=CountingEvent, **idle, **memory)
+    runtime = SimpleNamespace(Event=CountingEvent, device_count=lambda: 2, **idle, **memory)
 
     class CardOnTheCpu(card.Card):
         def __init__(self, device):
@@ -46,6 +46,9 @@ def fingerprint(monkeypatch, tmp_path):
             description, path = self.description(), self.result_file()
             self.description, self.result_file = (lambda: description), (lambda: path)
             self.device = torch.device("cpu")
+
+        def selftest(self):
+            return facts.get("verdict", "passed")
 
     def exhausted(*_):
         raise torch.OutOfMemoryError("no room\nat all")
@@ -63,23 +66,55 @@ def fingerprint(monkeypatch, tmp_path):
 
 
 def test_a_run_writes_its_generations_file_and_the_report_reads_it(fingerprint, tmp_path, capsys):
-    command.main(["--device", "npu", "--rounds", "2"])
-    (path,) = tmp_path.iterdir()
+    (tmp_path / "small.csv").write_text("width,height\n112,168\n280,112\n")
+    command.main(["--device", "npu", "--rounds", "2", "--image-sizes", "small.csv"])
+    (path,) = tmp_path.glob("*.json")
     results = json.loads(path.read_text())
     assert path.name == "bench-results-npu-A2.json" and results["format_version"] == 1
     assert results["device"] == {"type": "npu", "name": "Ascend910B3", **FINGERPRINT}
-    loss = results["cases"][-1]
+    assert results["selftest"] == "passed" and results["left_out"] == []
+    assert [(case["name"], case.get("ranks")) for case in results["cases"][-5:]] == [
+        ("steps of 2 samples, small, one card", None),
+        ("metadata all-gather, 2 cards", 2),
+        ("dispatch 64x24 a rank, 2 cards", 2),
+        ("ragged_all_gather 64x24 a rank, 2 cards", 2),
+        ("steps of 2 samples, small, 2 cards", 2),
+    ]
+    loss = results["cases"][-6]
     assert [row["name"] for row in loss["contenders"]] == ["native", "fallback", "three products", "eager", "doubled"]
     assert {(*row["samples_seconds"], row["peak_bytes"]) for row in loss["contenders"]} == {(4, 4, 7 << 20)}
     assert loss["facts"]["floating-point operations"] == 6 * 3 * 32 * 384
     assert loss["facts"]["greedy"] == "failed: OutOfMemoryError: no room" and loss["facts"]["absent"] == "not installed"
 
+    # The first release wrote no selftest, exchange or step.
+    earlier = {name: results[name] for name in ("format_version", "date", "versions")}
+    earlier |= {"device": results["device"] | {"generation": "A3"}, "cases": results["cases"][:-5]}
+    (tmp_path / "earlier.json").write_text(json.dumps(earlier))
     capsys.readouterr()
-    command.main(["report", str(path), "--plot", "plot.svg"])
+    command.main(["report", str(path), "earlier.json", "--plot", "plot.svg"])
     lines = capsys.readouterr().out.splitlines()
-    assert lines[-4] == "| Card | Case | three products | native | fallback | eager | doubled | greedy |"
-    assert lines[-1].endswith("70% ignored | 4 s | 1.00, 7 | 1.00, 7 | 1.00, 7 | 1.00, 7 (disagrees) | failed |")
+    losses = lines.index("| Card | Case | three products | native | fallback | eager | doubled | greedy |")
+    assert [line[2:4] for line in lines[losses + 2 : losses + 6]] == ["A2", "A3", "A2", "A3"]
+    assert lines[losses + 5].endswith(
+        "70% ignored | 4 s | 1.00, 7 | 1.00, 7 | 1.00, 7 | 1.00, 7 (disagrees) | failed |"
+    )
+    assert "| Card | Case | bare collective | native | fallback | plain torch |" in lines
+    assert lines[-4] == "| Card | Case | stock | native | fallback | default patch |"
+    assert "| passed |" in lines[2] and "| not run |" in lines[3]
     assert "A2 (Ascend910B3)" in lines[2] and "A2 (Ascend910B3)" in (tmp_path / "plot.svg").read_text()
+
+
+def test_a_failed_selftest_and_a_single_card_are_on_record(fingerprint, monkeypatch, tmp_path, capsys):
+    fingerprint["verdict"] = "failed"
+    monkeypatch.setattr(command.device_step, "cases", lambda *_: [])
+    with pytest.raises(SystemExit, match="selftest failed"):
+        command.main(["--device", "npu", "--rounds", "1", "--cards", "1", "--output", "a.json"])
+    results = json.loads((tmp_path / "a.json").read_text())
+    assert results["selftest"] == "failed" and results["left_out"] == ["the exchanges need two cards"]
+    assert results["cases"][-1]["name"].startswith("loss")
+    with pytest.raises(SystemExit):
+        command.main(["--device", "npu", "--cards", "3"])
+    assert "from 1 to the 2 that are visible" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("is_simulated", [False, True])
@@ -142,9 +177,10 @@ def documented_torch_npu():
 
 def test_the_npu_peers_are_wired_as_documented(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_npu", documented_torch_npu())
+    monkeypatch.setattr(peers, "find_spec", lambda _: None)
     hidden, weight, _, labels = problem(tokens=(21,))
     labels[0] = len(weight) - 1
-    values = [loss(hidden, weight, labels) for loss in peers.losses("npu").values()]
+    values = [loss(hidden, weight, labels) for loss in peers.losses("npu").values() if loss]
     eager, *others = [[value.detach(), *torch.autograd.grad(value, (hidden, weight))] for value in values]
     assert len(others) == 3
     for results in others:
