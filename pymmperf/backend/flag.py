@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Literal
+from typing import Literal, TypeVar
 
 import torch
 
@@ -15,10 +15,13 @@ from pymmperf.backend.library import NativeUnavailableError
 
 _NAMES = ("auto", "native", "python")
 _CPU = torch.device("cpu")
+_Native = TypeVar("_Native")
 
 # Checked on use rather than here, so that a misspelt variable does not break the import.
 _requested = os.environ.get("PYMMPERF_BACKEND", "").strip().lower() or "auto"
 _reported_causes: set[str] = set()
+observed: set[str] | None = None
+"""While this is a set, the name of every back end that an op is given goes into it."""
 
 
 def check_name(name: str, argument: str) -> None:
@@ -100,32 +103,38 @@ def requested_backend() -> str:
 def native_module(backend: str) -> ModuleType | None:
     """The library of host planners if `backend` means native, or None for the fallback."""
     if backend == "python":
-        return None
+        return _noted(None)
     check_name(backend, "PYMMPERF_BACKEND")
     try:
-        return loader.load()
+        return _noted(loader.load())
     except NativeUnavailableError as error:
         _fall_back(backend, error)
-        return None
+        return _noted(None)
 
 
 def device_kernels(backend: str, device: torch.device, op: Op, in_float64: bool = False) -> Kernels | None:
     """The kernels if `backend` means native for `op` on `device`, or None for the fallback."""
     if backend == "python":
-        return None
+        return _noted(None)
     check_name(backend, "PYMMPERF_BACKEND")
     try:
         if device == _CPU:
-            return loader.dispatched_kernels(loader.load())
+            return _noted(loader.dispatched_kernels(loader.load()))
         if device.type == "cpu":  # With an index.
             return device_kernels(backend, _CPU, op)
         kernels = accelerators.load(device, op, needs_pass=backend == "auto")
         if in_float64 and not kernels.has_float64:
             raise NativeUnavailableError(f"The {device.type} kernels do not compute in fp64.")
-        return kernels
+        return _noted(kernels)
     except NativeUnavailableError as error:
         _fall_back(backend, error)
-        return None
+        return _noted(None)
+
+
+def _noted(native: _Native) -> _Native:
+    if observed is not None:
+        observed.add("python" if native is None else "native")
+    return native
 
 
 def _fall_back(backend: str, error: NativeUnavailableError) -> None:
