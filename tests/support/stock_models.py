@@ -13,6 +13,7 @@ from tests.support import tiny_qwen
 from tests.support.tiny_qwen import IMAGE, VIDEO, VOCABULARY
 
 AUDIO, AUDIO_START, VISION_START, WORDS, MELS = 99, 96, 95, 90, 4
+VIDEO_START, VIDEO_END = 93, 94
 IS_4 = transformers.__version__.startswith("4.")  # Only in `make test-older`.
 
 _TEXT = {
@@ -55,30 +56,54 @@ _OMNI = {
     "audio_start_token_id": AUDIO_START,
     "vision_start_token_id": VISION_START,
 }
-# name: (the class, its config)
-MODELS = {
+# Each token takes both experts, so that rounding cannot change a router's choice.
+_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "output_router_logits": True}
+_HYBRID = {**_MROPE, "head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
+_HYBRID |= {"linear_key_head_dim": 4, "linear_value_head_dim": 4, "linear_num_key_heads": 1}
+_HYBRID |= {"linear_num_value_heads": 2, "rms_norm_eps": 0.01}  # Else the norm of a tiny head magnifies rounding.
+_HYBRID_MOE = {**_HYBRID, **_EXPERTS, "shared_expert_intermediate_size": 8}
+_INTERPOLATED = {**_MERGED, "num_position_embeddings": 16}
+_DEEPSTACK = {**_INTERPOLATED, "deepstack_visual_indexes": [0, 1]}
+_DEEPSTACK_MOE = {"text_config": {**_MROPE, **_EXPERTS, "head_dim": 8}, "vision_config": _DEEPSTACK, **_TOKENS}
+_OMNI3_AUDIO = {**_OMNI["audio_config"], "n_window": 50, "n_window_infer": 200, "downsample_hidden_size": 2}
+_GLM = {"text_config": _MROPE, "vision_config": {**_MERGED, "image_size": 8, "temporal_patch_size": 2}, **_TOKENS}
+_GLM |= {"video_start_token_id": VIDEO_START, "video_end_token_id": VIDEO_END}
+_GLM_MOE = {**_MROPE, "head_dim": 16, "moe_intermediate_size": 8, "n_routed_experts": 2, "num_experts_per_tok": 2}
+_CONFIGS = {
     "qwen2_vl": (
-        transformers.Qwen2VLForConditionalGeneration,
+        "Qwen2VLForConditionalGeneration",
         {"text_config": _MROPE, "vision_config": {**_PATCHES, "embed_dim": 16, "hidden_size": 24}, **_TOKENS},
     ),
     "qwen2_5_vl": (
-        transformers.Qwen2_5_VLForConditionalGeneration,
+        "Qwen2_5_VLForConditionalGeneration",
         {"text_config": _MROPE, "vision_config": _OMNI["vision_config"], **_TOKENS},
     ),
     "qwen3_vl": (
-        transformers.Qwen3VLForConditionalGeneration,
+        "Qwen3VLForConditionalGeneration",
         {
             "text_config": {**_MROPE, "head_dim": 8},
-            "vision_config": {**_MERGED, "num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]},
+            "vision_config": _DEEPSTACK,
             **_TOKENS,
         },
     ),
-    "omni": (transformers.Qwen2_5OmniThinkerForConditionalGeneration, _OMNI),
-    "internvl": (transformers.InternVLForConditionalGeneration, _tiled("qwen2")),
-    "internvl_inner": (transformers.InternVLForConditionalGeneration, _tiled("qwen2", vision_feature_layer=-2)),
-    "llava": (transformers.LlavaForConditionalGeneration, _tiled("llama")),
+    "omni": ("Qwen2_5OmniThinkerForConditionalGeneration", _OMNI),
+    "qwen3_vl_moe": ("Qwen3VLMoeForConditionalGeneration", _DEEPSTACK_MOE),
+    "omni3": (
+        "Qwen3OmniMoeThinkerForConditionalGeneration",
+        {**_DEEPSTACK_MOE, "audio_config": _OMNI3_AUDIO, "audio_token_id": AUDIO, "audio_start_token_id": AUDIO_START},
+    ),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", {"text_config": _HYBRID, "vision_config": _INTERPOLATED, **_TOKENS}),
+    "qwen3_5_moe": (
+        "Qwen3_5MoeForConditionalGeneration",
+        {"text_config": _HYBRID_MOE, "vision_config": _INTERPOLATED, **_TOKENS},
+    ),
+    "glm4v": ("Glm4vForConditionalGeneration", _GLM),
+    "glm4v_moe": ("Glm4vMoeForConditionalGeneration", {**_GLM, "text_config": _GLM_MOE}),
+    "internvl": ("InternVLForConditionalGeneration", _tiled("qwen2")),
+    "internvl_inner": ("InternVLForConditionalGeneration", _tiled("qwen2", vision_feature_layer=-2)),
+    "llava": ("LlavaForConditionalGeneration", _tiled("llama")),
     "llava_siglip": (
-        transformers.LlavaForConditionalGeneration,
+        "LlavaForConditionalGeneration",
         _tiled(
             "llama",
             {"model_type": "siglip_vision_model"},
@@ -86,27 +111,38 @@ MODELS = {
             vision_feature_select_strategy="full",
         ),
     ),
-    "smolvlm": (transformers.SmolVLMForConditionalGeneration, _tiled("llama", scale_factor=2, pad_token_id=0)),
-    "idefics3": (transformers.Idefics3ForConditionalGeneration, _tiled("llama", scale_factor=2, pad_token_id=0)),
-    "llama": (transformers.LlamaForCausalLM, _TEXT),
-    "mistral": (transformers.MistralForCausalLM, {**_TEXT, "sliding_window": 4}),
-    "qwen2": (transformers.Qwen2ForCausalLM, _TEXT),
-    "qwen3": (transformers.Qwen3ForCausalLM, {**_TEXT, "head_dim": 8}),
-    "qwen3_moe": (
-        transformers.Qwen3MoeForCausalLM,
-        {**_TEXT, "num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "output_router_logits": True},
-    ),
-    "gemma": (transformers.GemmaForCausalLM, {**_TEXT, "head_dim": 8}),
+    "smolvlm": ("SmolVLMForConditionalGeneration", _tiled("llama", scale_factor=2, pad_token_id=0)),
+    "idefics3": ("Idefics3ForConditionalGeneration", _tiled("llama", scale_factor=2, pad_token_id=0)),
+    "llama": ("LlamaForCausalLM", _TEXT),
+    "mistral": ("MistralForCausalLM", {**_TEXT, "sliding_window": 4}),
+    "qwen2": ("Qwen2ForCausalLM", _TEXT),
+    "qwen3": ("Qwen3ForCausalLM", {**_TEXT, "head_dim": 8}),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", {**_TEXT, **_EXPERTS}),
+    "qwen3_5_text": ("Qwen3_5ForCausalLM", _HYBRID),
+    "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", _HYBRID_MOE),
+    "gemma": ("GemmaForCausalLM", {**_TEXT, "head_dim": 8}),
     "gemma2": (
-        transformers.Gemma2ForCausalLM,
+        "Gemma2ForCausalLM",
         {**_GEMMA, "attn_logit_softcapping": 1.0, "attn_implementation": "eager"},
     ),
-    "gemma3": (transformers.Gemma3ForCausalLM, _GEMMA),
+    "gemma3": ("Gemma3ForCausalLM", _GEMMA),
+}
+# name: (the class, its config), for the classes that the installed release has.
+MODELS = {
+    name: (getattr(transformers, kind), config)
+    for name, (kind, config) in _CONFIGS.items()
+    if hasattr(transformers, kind)
 }
 QWEN_VL = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "omni")
 TOKENS_PER_TILE = {"internvl": 4, "internvl_inner": 4, "llava": 16, "llava_siglip": 16, "smolvlm": 4, "idefics3": 4}
-MULTIMODAL = (*QWEN_VL, *TOKENS_PER_TILE)
+_GLM_VL = ("glm4v", "glm4v_moe")
+_TIME_STAMPED = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", *_GLM_VL)  # Text lies between a video's slices.
+_WITH_GRIDS = {*QWEN_VL, *_TIME_STAMPED, "omni3"}
+MULTIMODAL = tuple(name for name, (_, config) in MODELS.items() if "vision_config" in config)
+RECURRENT = tuple(name for name in MODELS if name.startswith("qwen3_5"))
 TEXT_ONLY = tuple(name for name in MODELS if name not in MULTIMODAL)
+# The frames and the tokens of each clip, the longest first.
+_CLIPS = {"omni": [(21, 5), (8, 2), (13, 3), (6, 1)], "omni3": [(210, 28), (100, 13), (131, 17), (108, 14)]}
 
 
 @cache
@@ -139,33 +175,38 @@ def make_batch(name, seed, images=0, videos=0, clips=0, words=5):
             batch["pixel_values"] = torch.cat([batch["pixel_values"], torch.zeros(1, 3, 8, 8)])[None]
             batch["pixel_attention_mask"] = torch.ones(1, tiles + 1, 8, 8, dtype=torch.bool)
             batch["pixel_attention_mask"][0, 0, :, 6:] = False
-    if name == "omni" and clips:
-        frames = torch.tensor([21, 8, 13, 6][:clips])
-        for length in frames.tolist():
-            ids += [AUDIO_START] + [AUDIO] * ((length + 1) // 4) + text(2)
-        batch |= {
-            "input_features": normal(clips, MELS, 24),
-            "feature_attention_mask": torch.arange(24) < frames[:, None],
-        }
-        batch["feature_attention_mask"] = batch["feature_attention_mask"].int()
+    if name in _CLIPS and clips:
+        frames, tokens = torch.tensor(_CLIPS[name][:clips]).T
+        for count in tokens.tolist():
+            ids += [AUDIO_START] + [AUDIO] * count + text(2)
+        width = _CLIPS[name][0][0] + 3
+        batch["input_features"] = normal(clips, MELS, width)
+        batch["feature_attention_mask"] = (torch.arange(width) < frames[:, None]).int()
+    if name in _GLM_VL and videos:
+        images = 0  # The stock model cannot take both in one batch.
     kinds = (
         (IMAGE, [(1, 6, 4), (1, 2, 4), (1, 4, 8), (1, 2, 2)][:images], "pixel_values", "image_grid_thw"),
         (VIDEO, [(3, 4, 4), (2, 2, 4)][:videos], "pixel_values_videos", "video_grid_thw"),
     )
-    for token, grids, pixels_name, grid_name in kinds if name in QWEN_VL else ():
+    for token, grids, pixels_name, grid_name in kinds if name in _WITH_GRIDS else ():
         for t, h, w in grids:
-            for slices in [1] * t if name == "qwen3_vl" else [t]:  # Qwen3-VL has time stamps between the slices.
+            is_framed = name in _GLM_VL and token == VIDEO
+            ids += [VIDEO_START] * is_framed
+            for slices in [1] * t if name in _TIME_STAMPED else [t]:
                 ids += [VISION_START] + [token] * (slices * h * w // 4) + text(2)
+            ids += [VIDEO_END] * is_framed
         if grids:
             batch[grid_name] = torch.tensor(grids)
             batch[pixels_name] = normal(int(batch[grid_name].prod(1).sum()), tiny_qwen.PATCH_WIDTH)
     ids = torch.tensor([ids + text(words)])
-    if name == "omni":
+    if name in ("omni", "omni3"):
         batch |= {"attention_mask": torch.ones_like(ids)} | (
             {"video_second_per_grid": torch.ones(videos)} if videos else {}
         )
-    elif name in QWEN_VL and not IS_4:
+    elif name in _WITH_GRIDS and not IS_4:
         batch["mm_token_type_ids"] = ((ids == IMAGE) + 2 * (ids == VIDEO)).int()
+    if name in _GLM_VL:
+        ids = ids.masked_fill(ids == VIDEO, IMAGE)
     return {**batch, "input_ids": ids, "labels": ids.masked_fill(ids >= WORDS, -100)}
 
 

@@ -78,8 +78,15 @@ class DocumentAttention:
         return self._by_bucket(attend_rows, query, key, value)
 
     @run_eagerly
-    def by_document(self, causal: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-        """Apply any causal function of [rows, tokens, H] to each document of [1, packed, H]. None may be cut."""
+    def by_document(self, causal: Callable[[Tensor], Tensor], hidden: Tensor, at_once: bool = False) -> Tensor:
+        """Apply any causal function of [rows, tokens, H] to each document of [1, packed, H]. None may be cut.
+
+        Args:
+            at_once: make exactly one call, however much padding that takes.
+        """
+        if at_once:
+            lengths = self._layout.first_lengths
+            return unpad_segments(causal(pad_segments(hidden.squeeze(0), lengths)), lengths)[None]
         return _join(self._by_bucket(causal, hidden.squeeze(0)))[None]
 
     def _by_bucket(self, causal: Callable[..., Tensor], *packed: Tensor) -> list[Tensor]:

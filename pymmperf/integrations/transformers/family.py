@@ -30,12 +30,15 @@ class Modality:
     item_sizes: Callable[[Tensor, Any], Any] | None = None
     """From the same two, to the sizes [items] or [items, k] that the encoder will be given. With this, its call needs
     no all-gather of its own."""
+    can_move: Callable[[Tensor, Any], bool] | None = None
+    """From the same two: whether each item's features are the same beside any other items. If that fails on one rank,
+    every rank encodes its own items in that call."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.data, str):
             raise TypeError(f"data must be the name of an argument, got {self.data!r}")
-        for name, function in (("count", self.count), ("item_sizes", self.item_sizes)):
-            if function is not None and not callable(function):
+        for name in ("count", "item_sizes", "can_move"):
+            if (function := getattr(self, name)) is not None and not callable(function):
                 raise TypeError(f"{name} must be a function of the data and the sizes, got {function!r}")
 
 

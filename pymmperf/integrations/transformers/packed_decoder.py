@@ -11,6 +11,7 @@ from torch import Tensor
 from pymmperf._utils.eager import is_recomputing, profiled, run_eagerly
 from pymmperf._utils.overrides import Override
 from pymmperf.balance.encoder.arguments import innermost_module, positional_names
+from pymmperf.balance.encoder.fsdp import has_own_collectives
 from pymmperf.balance.tokens.attention import DocumentAttention, Kernel
 from pymmperf.balance.tokens.head import HeadPlan
 from pymmperf.balance.tokens.layout import TokenLayout
@@ -227,7 +228,8 @@ class PackedDecoder:
                 list(zip(modules, windows, strict=True))[self.attention.exchanges :] if layout.cuts else ()
             ):
                 keys = layout.key_exchange(window)
-                key = nans(layout.tokens, config.num_key_value_heads, module.head_dim, dtype=autocast or dtype)
+                heads = config.num_attention_heads // module.num_key_value_groups
+                key = nans(layout.tokens, heads, module.head_dim, dtype=autocast or dtype)
                 keys.plan.dispatch([key, key], [keys.lengths] * 2)
             results = [nans(layout.tokens, *shape, dtype=own) for shape, own in metas or [((width,), dtype)]]
             layout.exchange.combine(results, [layout.lengths] * len(results))
@@ -243,14 +245,33 @@ def _note_padding_gradient(balancer: "TokenBalancer", is_dropped: Tensor, gradie
 
 
 def route_recurrent_modules(decoder: Any, family: ModelFamily) -> list[Override]:
-    found = (
-        getattr(innermost_module(layer), name, None) for layer in decoder.layers for name in family.recurrent_modules
-    )
-    return [Override(each, "forward", partial(_by_document, each.forward)) for each in found if each is not None]
+    overrides = []
+    for layer in map(innermost_module, decoder.layers):
+        for module in (getattr(layer, name, None) for name in family.recurrent_modules):
+            if module is not None:
+                route = _RecurrentRoute(module)
+                overrides.append(Override(module, "forward", partial(route.run_module, module.forward)))
+                overrides.append(Override(layer, "forward", partial(route.run_layer, layer.forward)))
+    return overrides
 
 
-def _by_document(stock: Callable[..., Tensor], /, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """The `forward` of a module that carries a state from token to token."""
-    if (plan := kwargs.pop(attention.KEYWORD, None)) is None:
-        return stock(hidden_states, *args, **kwargs)
-    return plan.attention.by_document(lambda rows: stock(rows, *args, **kwargs), hidden_states)
+class _RecurrentRoute:
+    """Runs a module that carries a state from token to token on each document of a packed row."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self._plan: PackedDecoder | None = None
+
+    def run_layer(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The layers of older releases do not pass their keywords on to the module."""
+        with Override(self, "_plan", kwargs.get(attention.KEYWORD)):
+            return stock(*args, **kwargs)
+
+    def run_module(self, stock: Callable[..., Tensor], /, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if (plan := kwargs.pop(attention.KEYWORD, self._plan)) is None:
+            return stock(hidden_states, *args, **kwargs)
+        if "attention_mask" in kwargs:
+            kwargs["attention_mask"] = None
+        # A part that gathers its own weights has to run equally often on all ranks.
+        at_once = any(map(has_own_collectives, self._module.children()))
+        return plan.attention.by_document(lambda rows: stock(rows, *args, **kwargs), hidden_states, at_once)

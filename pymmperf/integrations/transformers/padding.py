@@ -64,10 +64,17 @@ def find_tokens(
     # A 4-D mask replaces the window. In a 2-D one, holes count towards it, except for FlashAttention.
     if window is not None and kernel != "flash" and ((spans > window) & (is_dense | (spans > lengths))).any():
         raise NeedsStockDecoder("the attention_mask changes the sliding window")
-    if is_recurrent and (is_dense or len(lengths) > is_real.any(1).sum() or (spans > lengths).any()):
-        raise NeedsStockDecoder("the rows are packed or have holes, and some layers carry their state across those")
-
     is_leading = ~np.logical_or.accumulate(is_real, axis=1)
+    if is_recurrent:
+        if is_dense or (spans > lengths).any():
+            raise NeedsStockDecoder("the attention_mask is 4-D or has holes, and some layers carry a state across it")
+        if len(is_real) == 1 and is_leading.any() and is_real.any():  # Releases differ in whether they mask this.
+            raise NeedsStockDecoder("a single row is padded on the left, and some layers carry a state across that")
+        if len(lengths) > is_real.any(1).sum() and not _has_bounds_for_kernels(batch, bounds):
+            raise NeedsStockDecoder(
+                "the rows are packed, and some layers carry their state from one document to the next; "
+                "to keep them apart, pass cu_seq_lens_q and seq_idx, as DataCollatorWithFlattening can"
+            )
     labels = next_token_labels(batch)
     if labels is not None and not keeps_all_logits(batch) and not is_real.all():
         raise NeedsStockDecoder("logits_to_keep may match labels with padding")
@@ -82,6 +89,12 @@ def find_tokens(
         raise NeedsStockDecoder("a label is predicted from padding; pad on the right, and give padding the label -100")
     blind = np.flatnonzero(is_blind)
     return Tokens(Documents(np.union1d(bounds, np.append(blind, blind + 1)), is_real | is_blind), is_blind)
+
+
+def _has_bounds_for_kernels(batch: Mapping[str, Any], bounds: Any) -> bool:
+    """Whether the fast kernels of linear attention and of its convolution are told these documents."""
+    given = batch.get("cu_seq_lens_q")
+    return given is not None and batch.get("seq_idx") is not None and np.array_equal(np.unique(given), bounds)
 
 
 def _is_causal_by_document(mask: Any, documents: Documents, kernel: Kernel) -> bool:

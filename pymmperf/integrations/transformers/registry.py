@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from pymmperf.integrations.transformers.family import ModelFamily
-from pymmperf.integrations.transformers.models import qwen, tiled
+from pymmperf.integrations.transformers.models import glm4v, qwen, qwen3_5, qwen3_omni, qwen3_vl_moe, tiled
 
 Description: TypeAlias = ModelFamily | Callable[[Any], ModelFamily]
 
@@ -22,6 +22,12 @@ _BUILT_IN: dict[str, Description] = {
     "Qwen2_5_VLForConditionalGeneration": qwen.qwen2_5_vl,
     "Qwen3VLForConditionalGeneration": qwen.qwen3_vl,
     "Qwen2_5OmniThinkerForConditionalGeneration": qwen.omni_thinker,
+    "Qwen3VLMoeForConditionalGeneration": qwen3_vl_moe.qwen3_vl_moe,
+    "Qwen3OmniMoeThinkerForConditionalGeneration": qwen3_omni.qwen3_omni_thinker,
+    "Qwen3_5ForConditionalGeneration": qwen3_5.qwen3_5,
+    "Qwen3_5MoeForConditionalGeneration": qwen3_5.qwen3_5,
+    "Glm4vForConditionalGeneration": glm4v.glm4v,
+    "Glm4vMoeForConditionalGeneration": glm4v.glm4v_moe,
     "InternVLForConditionalGeneration": tiled.internvl,
     "LlavaForConditionalGeneration": tiled.llava,
     "SmolVLMForConditionalGeneration": tiled.smolvlm,
@@ -31,6 +37,8 @@ _BUILT_IN: dict[str, Description] = {
     "Qwen2ForCausalLM": _TEXT,
     "Qwen3ForCausalLM": _TEXT,
     "Qwen3MoeForCausalLM": replace(_TEXT, context_parallel=False),  # Its router's loss needs the whole sequence.
+    "Qwen3_5ForCausalLM": qwen3_5.TEXT,
+    "Qwen3_5MoeForCausalLM": qwen3_5.TEXT,
     "GemmaForCausalLM": _TEXT,
     "Gemma2ForCausalLM": _SOFT_CAPPED_TEXT,
     "Gemma3ForCausalLM": _SOFT_CAPPED_TEXT,

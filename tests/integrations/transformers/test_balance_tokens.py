@@ -1,6 +1,5 @@
 """`balance_tokens` on ranks, against the stock model that runs every rank's padded batch in one process."""
 
-import copy
 import re
 from dataclasses import replace
 from types import MethodType
@@ -14,7 +13,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from pymmperf import ModelFamily, loss_denominator, patch_model, register_family
+from pymmperf import loss_denominator, patch_model, register_family
 from pymmperf.balance.tokens.layout import TokenLayout
 from pymmperf.context_parallel.documents import find_documents
 from pymmperf.integrations.transformers import registry
@@ -26,7 +25,7 @@ from tests.support.older_torch import IS_2_7
 from tests.support.out_of_memory import running_out_of_memory, skips_step
 from tests.support.padded_batches import collate, free_exchanges, uneven_steps
 from tests.support.ranks import counted_collectives, on_ranks
-from tests.support.stock_models import MODELS, make_batch, shard_by_block, tensor_parallel, tiny, with_lora
+from tests.support.stock_models import MODELS, RECURRENT, make_batch, shard_by_block, tensor_parallel, tiny, with_lora
 from tests.support.stock_reference import assert_follows, packed, step_loss
 from tests.support.training import assert_same_gradients, beside_one_process, ddp
 
@@ -43,8 +42,9 @@ def test_every_family(name):
     model, handle = balanced(name)
     assert_follows(model, ddp(model), tiny(name), uneven_steps(name, 2))
     total = handle.tokens.total
-    assert handle.calls["balance_tokens"] == 3 and total.cuts and total.padding_dropped and total.labels_moved
-    assert total.imbalance_after < 1.05 and total.imbalance_before > 1.8
+    assert handle.calls["balance_tokens"] == 3 and total.items_moved and total.padding_dropped and total.labels_moved
+    assert total.imbalance_before > 1.8 and bool(total.cuts) == (name not in RECURRENT)
+    assert total.imbalance_after < (1.75 if name in RECURRENT else 1.05)
 
 
 def with_frozen_decoder(model):
@@ -317,23 +317,29 @@ def test_a_rank_that_raises_in_its_first_call_while_keys_are_on_their_way():
 @on_ranks(2)
 @free_exchanges()
 def test_a_recurrent_family_gets_whole_documents():
-    class Recurrent(transformers.Qwen3_5ForCausalLM):
-        pass
-
-    family = ModelFamily(trust_head=True, balance_tokens=True, position_axes=3, recurrent_modules=["linear_attn"])
-    register_family(Recurrent, family)
-    sizes = {"linear_key_head_dim": 4, "linear_value_head_dim": 4, "linear_num_key_heads": 1}
-    sizes |= {"linear_num_value_heads": 2, "head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
-    stock = Recurrent(transformers.Qwen3_5TextConfig(**MODELS["llama"][1], **sizes)).train()
-    handle = patch_model(model := copy.deepcopy(stock), balance_tokens=True)
+    model, handle = balanced("qwen3_5_text")
     assert "documents are not cut, because linear_attn mixes tokens" in str(handle)
-    steps = [uneven_steps("llama", 2)[1], uneven_steps("llama", 2, "left")[1]]
-    for batch in steps[1]:
+    steps = [uneven_steps("llama", 2, "left")[1], [packed([make_batch("llama", 0), make_batch("llama", 1)])] * 2]
+    for batch in steps[0]:
         batch["labels"][batch["attention_mask"].cumsum(1) == 1] = -100
-    with pytest.warns(RuntimeWarning, match="carry their state"):
-        steps.append([packed([make_batch("llama", 0), make_batch("llama", 1)])] * 2)
-        assert_follows(model, ddp(model), stock, steps)
-    assert handle.calls["balance_tokens"] == 2 and handle.tokens.total.items_moved and not handle.tokens.total.cuts
+    with pytest.warns(RuntimeWarning, match="carry their state .* pass cu_seq_lens_q and seq_idx"):
+        assert_follows(model, ddp(model), tiny("qwen3_5_text"), steps)
+    assert handle.calls["balance_tokens"] == 1 and handle.tokens.total.items_moved and not handle.tokens.total.cuts
+
+
+@on_ranks(2)
+@free_exchanges()
+def test_linear_attention_does_not_leak_between_packed_documents():
+    """The reference runs each document alone. With a unit inside linear attention, ranks must call it equally often."""
+    (model, handle), stock = balanced("qwen3_5_text", loss_mode="token_mean"), tiny("qwen3_5_text")
+    samples = [[make_batch("llama", n, words=n) for n in words] for words in ((90, 3, 20, 80), (4, 5))]
+    collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
+    batch = collator([{"input_ids": each["input_ids"][0].tolist()} for each in samples[dist.get_rank()]])
+    fully_shard(model.model.layers[0].linear_attn.out_proj)
+    fully_shard(checkpointed(model, False))(**batch, use_cache=False).loss.backward()
+    step_loss(stock, [[own] for own in samples], "token_mean").backward()
+    assert_same_gradients(model, stock)
+    assert handle.tokens.last.items_moved
 
 
 @pytest.mark.skipif(IS_2_7, reason="its FSDP2 refuses uneven tensor-parallel shards")

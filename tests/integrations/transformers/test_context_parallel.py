@@ -35,7 +35,13 @@ def cut(name, **options):
 
 @on_ranks(2)
 def test_every_kind_of_decoder():
-    for name in (*QWEN_VL, "llava", "internvl", "smolvlm", *(name for name in TEXT_ONLY if name != "qwen3_moe")):
+    for name in (
+        *QWEN_VL,
+        "llava",
+        "internvl",
+        "smolvlm",
+        *(name for name in TEXT_ONLY if not name.startswith(("qwen3_moe", "qwen3_5"))),
+    ):
         print(name, flush=True)
         model = cut(name)
         assert_follows(
