@@ -126,10 +126,14 @@ class ModelFamily:
     recurrent_modules: Sequence[str] = ()
     """Attributes of layers, such as "linear_attn", that map `hidden_states` causally to a tensor, and whose state
     padding leaves empty. `balance_tokens` then cuts no document."""
+    after_towers: Sequence[str] = ()
+    """Modules that the model calls between its towers and its decoder. Dummy calls are made before them, since FSDP2
+    needs one order of modules on all ranks."""
 
     def __post_init__(self) -> None:
         _check_list("towers", self.towers, Tower)
         _check_list("recurrent_modules", self.recurrent_modules, str)
+        _check_list("after_towers", self.after_towers, str)
         if self.balance_tokens and self.marked_rows and not self.marked_layers:
             raise ValueError(
                 "balance_tokens with marked_rows needs marked_layers, for the ranks that have no such rows"
