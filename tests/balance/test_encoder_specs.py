@@ -259,3 +259,30 @@ def test_without_torch_distributed_empty_calls_still_work():
 def test_bad_specs(options, kind, pattern):
     with pytest.raises(kind, match=pattern):
         pymmperf.balance_encoder(ImageEncoder(), dataclasses.replace(IMAGE_SPEC, **options))
+
+
+@on_ranks(2)
+def test_images_that_are_padded_on_two_dims():
+    torch.manual_seed(0)
+    config = transformers.PixtralVisionConfig(
+        hidden_size=16, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2, patch_size=2, image_size=16
+    )
+    spec = EncoderSpec(
+        inputs={"pixel_values": Rows(1)},
+        sizes="image_sizes",
+        sized_dims=(2, 3),
+        outputs={"last_hidden_state": Rows(lambda sizes: (sizes // 2).prod(1), dim=1)},
+        blank=(2, 2),
+    )
+
+    def arguments(sizes):
+        pixels = torch.randn(len(sizes), 3, 12 + dist.get_rank(), 10) if sizes else None
+        return {"pixel_values": pixels, "image_sizes": torch.tensor(sizes)}
+
+    for sizes in ([[(12, 4), (2, 10), (7, 6)], []], [[(2, 2)], [(4, 10), (12, 6), (10, 8)]]):
+        encoder = transformers.PixtralVisionModel(config)
+        assert_matches_stock(encoder, spec, arguments, sizes, lambda output: output.last_hidden_state)
+    with pytest.raises((ValueError, RuntimeError), match=r"item 0 has the size \[4, 12\], but pixel_values has shape"):
+        encoder(**arguments([(4, 12)] if dist.get_rank() else []))
+    with pytest.raises(ValueError, match="sized_dims must be distinct dims of a first input Rows"):
+        dataclasses.replace(spec, inputs={"pixel_values": Rows()})

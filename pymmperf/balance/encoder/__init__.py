@@ -81,6 +81,7 @@ def attach_balancer(
             else "a module",
             "tolerance": as_tolerance(tolerance),
             "spec.split_slices": spec.split_slices,
+            "spec.sized_dims": list(spec.sized_dims),
         }
         for part, fields in (("inputs", spec.inputs), ("outputs", spec.output_fields)):
             metadata.same[f"spec.{part}"] = repr(

@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pymmperf.balance.encoder import crops
 from pymmperf.balance.encoder.arguments import Arguments
-from pymmperf.balance.encoder.inputs import CallInfo
+from pymmperf.balance.encoder.inputs import CallInfo, input_meta
 from pymmperf.balance.encoder.outputs import Leaf, find_leaves, label_of
 from pymmperf.balance.encoder.spec import EncoderSpec
 from pymmperf.balance.plans import Assignment, Items, Placement
@@ -49,17 +50,25 @@ class EncoderCall:
         described = enumerate(zip(spec.inputs.items(), self.info.inputs.tensors, strict=True))
         given = [(index, key, rows, meta) for index, ((key, rows), meta) in described if meta is not None]
         tensors, widest = [], items.widths.max(axis=0).tolist()
+        if spec.sized_dims:
+            widest[0] = int(items.sizes.max(initial=0))
         for index, key, rows, meta in given:
             if arguments is None:
                 x = meta.invalid(rows.dims(len(meta.shape))[0], int(items.input_rows[index, own].sum()), widest[index])
             elif len(own) == 0:
                 x = without_rows(arguments.get(key) if self._owner >= 0 else None, meta)
-            elif (found := rows.checked_meta(arguments.label(key), x := arguments.get(key), None)) != meta:
-                raise ValueError(f"{arguments.label(key)} is {found}, but the batch had announced {meta}")
+            else:
+                x, label = arguments.get(key), arguments.label(key)
+                if (found := input_meta(spec, index, label, x, None, items.sizes[own])) != meta:
+                    raise ValueError(f"{label} is {found}, but the batch had announced {meta}")
             if rows.pad_dim is not None and not self.exchange.is_identity:
                 x = resized(x, rows.pad_dim, widest[index], rows.fill)
             tensors.append(needing_gradient(x, self.info.requires_grad[index]))
         lengths, dims = [items.input_rows[index] for index, *_ in given], [rows.dim for _, _, rows, _ in given]
+        is_flat = bool(spec.sized_dims) and not (self.exchange.is_identity and len(own))
+        if is_flat:
+            tensors[0] = crops.flattened(tensors[0], given[0][3], spec.sized_dims, items.sizes[own])
+            lengths[0] = crops.lengths(given[0][3], items.sizes)
         self.received = self.exchange.dispatch(tensors, lengths, dim=dims)
         if arguments is None:
             return
@@ -67,8 +76,12 @@ class EncoderCall:
         sizes = self._encoded_sizes() if len(self._encoded) else self._dummy_size()
         for key in spec.inputs:
             arguments.drop(key)
-        for (index, key, rows, _), x in zip(given, self.received, strict=True):
-            if len(self._encoded) == 0:
+        for (index, key, rows, meta), x in zip(given, self.received, strict=True):
+            if index == 0 and is_flat:
+                if len(self._encoded) == 0:
+                    x = torch.cat([x, dummy_like(x, 0, int(crops.lengths(meta, sizes)[0]))])
+                x = crops.padded(x, meta, spec.sized_dims, sizes, rows.fill)
+            elif len(self._encoded) == 0:
                 x = _with_dummy(x, rows, sizes, widest[index])
             elif rows.pad_dim is not None:
                 x = resized(x, rows.pad_dim, int(self.widths[index]), rows.fill)

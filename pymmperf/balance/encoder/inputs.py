@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pymmperf.balance.costs import costs_of
+from pymmperf.balance.encoder import crops
 from pymmperf.balance.encoder.arguments import Arguments
 from pymmperf.balance.encoder.spec import EncoderSpec
 from pymmperf.balance.modality import read_item_sizes
@@ -75,17 +76,23 @@ def describe_inputs(spec: EncoderSpec, arguments: Arguments) -> tuple[InputMetas
     metas, widths = [], []
     for index, (key, rows) in enumerate(spec.inputs.items()):
         x = arguments.get(key)
-        is_flat = rows.dim in (0, -1) and rows.pad_dim is None
+        is_flat = rows.dim in (0, -1) and rows.pad_dim is None and not (index == 0 and spec.sized_dims)
         if len(sizes) == 0 and getattr(x, "shape", None) == (0,) and not is_flat:
             x = None  # torch.tensor([]) lacks the described dims, and means the same.
         is_absent = x is None and (index > 0 or len(sizes) == 0)
-        metas.append(None if is_absent else rows.checked_meta(labels[index], x, int((columns[index] * slices).sum())))
+        count = int((columns[index] * slices).sum())
+        metas.append(None if is_absent else input_meta(spec, index, labels[index], x, count, sizes))
         widths.append(0 if is_absent or rows.pad_dim is None else x.shape[rows.pad_dim])
 
     given = None if spec.sizes_key is None else arguments.get(spec.sizes_key)
     sizes_meta = TensorMeta(given.dtype, (), given.device.type) if isinstance(given, Tensor) else None
     size_shape = sizes.shape[1:] if len(sizes) else tuple(getattr(given, "shape", ())[1:])
     return InputMetas(tuple(metas), size_shape, sizes_meta), np.append(widths, table)
+
+
+def input_meta(spec: EncoderSpec, index: int, name: str, x: Any, rows: int | None, sizes: IntArray) -> TensorMeta:
+    meta = list(spec.inputs.values())[index].checked_meta(name, x, rows)
+    return crops.checked_meta(name, x, spec.sized_dims, sizes) if index == 0 and spec.sized_dims else meta
 
 
 def labels_of(spec: EncoderSpec, arguments: Arguments) -> list[str]:

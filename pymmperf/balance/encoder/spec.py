@@ -4,11 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import numpy as np
 from torch import Tensor
 
 from pymmperf.balance.costs import Cost, CostModel
 from pymmperf.balance.modality import check_fields
 from pymmperf.balance.rows import Rows, read_sizes
+from pymmperf.ops.checks import as_int
 
 Key: TypeAlias = str | int
 
@@ -47,6 +49,9 @@ class EncoderSpec:
     """The size of the dummy item that a rank with nothing to do encodes. The default is `multiple_of`."""
     split_slices: bool = False
     """The first column of a grid counts slices, such as a video's, that may be encoded on different ranks."""
+    sized_dims: Sequence[int] = ()
+    """For a first input `Rows(1)` such as [items, channels, height, width]: the dims that the columns of the sizes
+    measure. Past its size an item is padding, which the encoder must ignore, and which does not travel."""
 
     def __post_init__(self) -> None:
         check_fields("inputs", self.inputs, "argument")
@@ -69,6 +74,12 @@ class EncoderSpec:
                 raise ValueError(f"{name} must be positive, got {size}")
         if self.split_slices and self.sizes is None:
             raise ValueError("split_slices needs sizes")
+        if dims := [as_int("sized_dims", dim, minimum=1) for dim in self.sized_dims]:
+            first = next(iter(self.inputs.values()))
+            if len(set(dims)) < len(dims) or (first.count, first.dim, first.pad_dim) != (1, 0, None):
+                raise ValueError(f"sized_dims must be distinct dims of a first input Rows(1), got {dims} and {first}")
+            if self.sizes is None or self.split_slices or np.shape(self.blank) != (len(dims),):
+                raise ValueError("sized_dims needs sizes, a blank with a size for each dim, and no split_slices")
         if self.padded_input is None and any(rows.pad_dim is not None for rows in self.output_fields.values()):
             raise ValueError("an output with a pad_dim needs an input with one")
 

@@ -1,7 +1,7 @@
 """Making every rank call each encoder equally often and in one order, whatever its own batch holds."""
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,8 +24,8 @@ from pymmperf.balance.report import BalanceReport
 from pymmperf.balance.rows import read_sizes
 from pymmperf.integrations.transformers.batch import present_modalities
 from pymmperf.integrations.transformers.family import ModelFamily, Tower, resolve
+from pymmperf.integrations.transformers.unused import find_unused, is_sharded, parameters_of
 from pymmperf.ops.checks import IntArray
-from pymmperf.ops.cross_entropy.arguments import is_dtensor
 
 
 class TowerPlan(NamedTuple):
@@ -45,6 +45,7 @@ class EncoderCallSync:
         self.family = family
         self.runners = [EncoderRunner(tower.encoder, tower.spec, placement, group) for tower in family.towers]
         self.latest = self.runners[0]
+        self.unused: dict[Hashable, list[int]] = {}
         # peft's wrapper for `modules_to_save` passes its arguments on, under other names.
         encoders = (resolve(model, tower.encoder) for tower in family.towers)
         self._parameters = [
@@ -174,9 +175,8 @@ class EncoderPass:
     @run_eagerly
     def _before_decoder(self, decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         self._make_dummy_calls(len(self._towers))
-        unused = (resolve(self._model, path) for tower in self._towers for path in tower.unused)
-        # FSDP2 does not wait for the gradients of parameters that it has sharded.
-        parameters = [p for module in unused for p in module.parameters() if not is_dtensor(p)]
+        unused = self._unused_parameters([*self._anchors, *(x for _, x in tensors_in([args, kwargs]))])
+        parameters = [p for p in unused if not is_sharded(p)]
         anchors, self._anchors = [x for x in (*self._anchors, *parameters) if x.requires_grad], []
         if not anchors or not torch.is_grad_enabled():
             return args, kwargs
@@ -185,6 +185,21 @@ class EncoderPass:
         # The sum of no elements is 0 whatever the tensor holds, but it brings the tensor into the backward pass.
         zero = sum(x.flatten()[:0].sum().to(embeddings) for x in anchors)
         return args, {**kwargs, "inputs_embeds": embeddings + zero}
+
+    def _unused_parameters(self, results: list[Tensor]) -> list[Tensor]:
+        """Return those that `results` do not depend on. The graph is walked once for each kind of call."""
+        model, known, unused = self._model, self._sync.unused, {}
+        for tower, plan in zip(self._towers, self._plans, strict=True) if torch.is_grad_enabled() else ():
+            parameters = parameters_of(model, tower)
+            trains = tuple(p.requires_grad for p in parameters)
+            given = tuple(self._inputs.get(each.data) is not None for each in tower.modalities)
+            options = repr([self._inputs.get(name) for name in tower.options])
+            kind = tower.encoder, trains, given, options, len(plan.announcements), plan.can_trade
+            if kind not in known:
+                known[kind] = find_unused(model, parameters, results) if any(trains) else []
+            listed = [p for path in tower.unused for p in resolve(model, path).parameters()]
+            unused |= {id(p): p for p in (*listed, *(parameters[index] for index in known[kind]))}
+        return list(unused.values())
 
     def _make_dummy_calls(self, towers: int) -> None:
         for index, tower in enumerate(self._towers[:towers]):
