@@ -1,4 +1,4 @@
-"""Items that are padded on several dims, such as images [items, channels, height, width]. Their padding stays behind."""
+"""Items that are padded on several dims, such as images [items, channels, height, width]."""
 
 import math
 from collections.abc import Sequence

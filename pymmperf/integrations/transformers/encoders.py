@@ -86,7 +86,11 @@ class EncoderCallSync:
                     metas = [(y.dtype, y.device.type, y.requires_grad) for y in (x, inputs.get(name, x))]
                     kinds[call] = _digest(state, options, metas, shapes)
                 described[f"{tower.encoder} {call}"] = np.append(np.zeros(len(tower.spec.inputs), np.int64), table)
-            described[tower.encoder] = [len(present), min_calls, _digest(shapes), *kinds]
+            can_move = all(
+                each.can_move is None or each.can_move(inputs[each.data], host.get(each.sizes or ""))
+                for each in present
+            )
+            described[tower.encoder] = [len(present), min_calls, _digest(shapes) if can_move else -1, *kinds]
         return described
 
     def plan(self, gathered: Mapping[str, list[IntArray]], rank: int) -> list[TowerPlan]:
@@ -101,7 +105,8 @@ class EncoderCallSync:
                 else None
                 for call in range(max(calls.max(), min_calls.max()))
             ]
-            plans.append(TowerPlan(announcements, int(calls[rank]), len(set(shapes[calls > 0].tolist())) <= 1))
+            can_trade = len(set(shapes[calls > 0].tolist())) <= 1 and bool(shapes.min() >= 0)
+            plans.append(TowerPlan(announcements, int(calls[rank]), can_trade))
         return plans
 
 
@@ -136,6 +141,9 @@ class EncoderPass:
                 stack.enter_context(
                     encoder.register_forward_pre_hook(partial(self._before_encoder, index), prepend=True)
                 )
+        after_towers = partial(self._before_encoder, len(self._towers))
+        for path in self._sync.family.after_towers:
+            stack.enter_context(resolve(self._model, path).register_forward_pre_hook(after_towers, prepend=True))
         decoder = resolve(self._model, self._sync.family.decoder)
         stack.enter_context(decoder.register_forward_pre_hook(self._before_decoder, prepend=True, with_kwargs=True))
 
