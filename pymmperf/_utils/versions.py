@@ -132,7 +132,10 @@ def attention_function(module: nn.Module, config: Any) -> Any:
 
     # Each model's file has its own eager attention.
     eager = inspect.unwrap(type(module).forward).__globals__.get("eager_attention_forward")
-    return ALL_ATTENTION_FUNCTIONS.get_interface(attention_name(config), eager)
+    name = attention_name(config)
+    if hasattr(ALL_ATTENTION_FUNCTIONS, "get_interface"):
+        return ALL_ATTENTION_FUNCTIONS.get_interface(name, eager)
+    return eager if name in (None, "eager") else ALL_ATTENTION_FUNCTIONS[name]
 
 
 def aligns_causal_masks_top_left() -> bool:
@@ -197,15 +200,60 @@ def base_model_of(model: Any) -> Any:
     return inner if model.base_model_prefix == "" and hasattr(inner, "base_model_prefix") else model.base_model
 
 
-def can_look_up_attention() -> bool:
-    from transformers import modeling_utils
-
-    return hasattr(getattr(modeling_utils, "ALL_ATTENTION_FUNCTIONS", None), "get_interface")
-
-
 def takes_return_dict(method: Callable[..., Any]) -> bool:
+    """In 4.57, a stock `get_*_features` hands unknown keywords to its encoder, which the model's own call does not."""
+    is_bare = getattr(method, "__module__", "").startswith("transformers.") and not hasattr(method, "__wrapped__")
+    if is_bare and not names_its_outputs(method):
+        return False
     parameters = inspect.signature(method).parameters.values()
     return any(each.name == "return_dict" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def names_its_outputs(method: Any) -> bool:
+    """Whether a model's `get_*_features`, and so its encoder, returns a `ModelOutput`. In 4.57 they return tensors."""
+    stocks = (vars(kind).get(method.__name__) for kind in type(getattr(method, "__self__", None)).__mro__)
+    stock = next((each for each in stocks if getattr(each, "__module__", "").startswith("transformers.")), method)
+    return "Output" in str(inspect.signature(stock).return_annotation)
+
+
+_source_of: Callable[[Any], str] = cache(inspect.getsource)
+
+
+def _stock_source(module: nn.Module) -> str:
+    """Return the source of the module's nearest class in transformers, for what no signature shows."""
+    stock = next((each for each in type(module).__mro__ if each.__module__.startswith("transformers.models.")), None)
+    return "" if stock is None else _source_of(stock)
+
+
+def makes_no_cache_in_training(decoder: nn.Module) -> bool:
+    """Gemma's decoders ignore `use_cache` in 4.57, and so they always keep packed documents apart."""
+    return decoder.training and "past_key_values is None and not self.training" in _stock_source(decoder)
+
+
+def takes_time_for_text_positions(decoder: nn.Module) -> bool:
+    """Whether attention looks for documents in M-RoPE's first axis, as Qwen3's does up to 5.2."""
+    return _stock_source(decoder).count("text_position_ids = position_ids[0]") > 1
+
+
+def records_layers_from_outside(model: nn.Module, decoder: nn.Module) -> bool:
+    """Whether the model reads `hidden_states` off the decoder's layers, as Qwen3-VL does in 4.57."""
+    outer = {model, base_model_of(model)} - {decoder}
+    return any("@check_model_inputs" in _stock_source(each) for each in outer)
+
+
+def rope_parameters(config: Any) -> dict[str, Any]:
+    """Return them in the form of 5.x."""
+    if (given := getattr(config, "rope_parameters", None)) or not (given := getattr(config, "rope_scaling", None)):
+        return given or {}
+    original = getattr(config, "original_max_position_embeddings", config.max_position_embeddings)
+    return {"rope_type": given.get("type", "default"), **given, "original_max_position_embeddings": original}
+
+
+@cache
+def rope_reads_token_types() -> bool:
+    """Whether M-RoPE finds the images by `mm_token_type_ids`. Up to 5.2 it reads `input_ids`."""
+    spec: Any = importlib.util.find_spec("transformers.models.qwen2_vl.modeling_qwen2_vl")
+    return "mm_token_type_ids" in (spec.loader.get_source(spec.name) or "")
 
 
 def hook_before_checkpointing(layer: Any, hook: Callable[..., Any]) -> AbstractContextManager[Any]:

@@ -1,23 +1,25 @@
 """`patch_model` on real older releases of transformers. `make test-older` runs this on 4.57.0 and on 5.6.0."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
 
 from pymmperf import patch_model
+from pymmperf.integrations.transformers.registry import find_model
 from pymmperf.loss.modes import MODES
-from tests.support.padded_batches import free_exchanges, uneven_steps
+from tests.integrations.transformers.test_dropped_padding import BATCHES, PACKED
+from tests.support.padded_batches import collate, free_exchanges, uneven_steps
 from tests.support.ranks import on_ranks
-from tests.support.stock_models import IS_4, MODELS, MULTIMODAL, make_batch, shard_by_block, tiny
+from tests.support.stock_models import IS_4, MODELS, MULTIMODAL, QWEN_VL, make_batch, shard_by_block, tiny
 from tests.support.stock_reference import MIXED, assert_follows, assert_same_gradients, batches_of, ddp
 from tests.support.stock_trainer import check_trainer, job, make_trainer
 
 RELEASE = f"transformers {transformers.__version__}"
 # The stock InternVL of 4.57 cannot read an inner layer of its encoder.
 NAMES = [name for name in MODELS if not (IS_4 and name == "internvl_inner")]
-UNBALANCED = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "omni", "llava", "llava_siglip") if IS_4 else ("omni",)
-DECODERS = ["qwen2_5_vl", "qwen3_vl", "omni", "smolvlm", "qwen2", "gemma2"]
 ALONE = [[{"images": 3, "videos": 1, "clips": 2}], [{}]]
 
 
@@ -44,59 +46,88 @@ def test_a_mode_honours_the_keywords_that_the_stock_model_drops(fuse_loss):
 
 @on_ranks(2)
 @pytest.mark.parametrize("name", [name for name in MULTIMODAL if name in NAMES])
-def test_encoders_are_balanced_or_skipped(name):
-    model = tiny(name)
-    if name in UNBALANCED:
-        with pytest.warns(RuntimeWarning, match=f"not balance_encoder, because .*{RELEASE}"):
-            handle = patch_model(model)
-    else:
-        handle = patch_model(model)
-    # Without balancing, DDP is as strict as it is with the stock model.
-    wrapped = ddp(model, find_unused_parameters=name in UNBALANCED)
-    assert_follows(model, wrapped, tiny(name), batches_of(name, MIXED[:3]))
-    assert bool(handle.total.items_moved) == (name not in UNBALANCED)
-
-
-@on_ranks(2)
-@pytest.mark.parametrize("name", ["internvl", "idefics3"])
-def test_balancing_under_fsdp2_with_checkpointing(name):
+def test_encoders_are_balanced(name):
     model = tiny(name)
     handle = patch_model(model)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    assert_follows(model, shard_by_block(model), tiny(name), batches_of(name, MIXED[:3]))
+    assert_follows(model, ddp(model), tiny(name), batches_of(name, MIXED[:3]))
     assert handle.total.items_moved
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("name", DECODERS)
-def test_context_parallelism_is_exact_or_refused(name):
-    if IS_4 or name == "omni":
-        with pytest.raises(NotImplementedError, match=f"cannot run with cp_group: .*{RELEASE}"):
-            patch_model(tiny(name), cp_group=dist.group.WORLD)
-        return
-    for wrap, use_reentrant in ((ddp, None), (shard_by_block, False), (shard_by_block, True)):
-        model = tiny(name)
-        patch_model(model, cp_group=dist.group.WORLD)
-        if use_reentrant is not None:
-            model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
-        # With reentrant checkpointing, even the stock model has wrong gradients once FSDP2 runs an encoder twice.
-        steps = [[{"images": 3}]] if use_reentrant else ALONE
-        assert_follows(model, wrap(model), tiny(name), batches_of(name, steps), replica=0)
+@pytest.mark.parametrize("name", NAMES)
+@free_exchanges()
+def test_tokens_are_balanced(name):
+    model = tiny(name)
+    handle = patch_model(model, balance_tokens=True)
+    assert not handle.skipped
+    assert_follows(model, ddp(model), tiny(name), uneven_steps(name, 2))
+    assert handle.calls["balance_tokens"] == 3 and handle.tokens.total.bytes_moved
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("name", DECODERS)
-@free_exchanges()
-def test_tokens_are_balanced_or_skipped(name):
+@pytest.mark.parametrize("name", NAMES)
+def test_context_parallelism(name):
     model = tiny(name)
-    if IS_4 or name == "omni":
-        with pytest.warns(RuntimeWarning, match=f"not balance_tokens, because .*{RELEASE}"):
-            assert "balance_tokens" not in patch_model(model, balance_tokens=True).applied
-        return
+    if not find_model(model).family.context_parallel:
+        return  # On no release.
+    handle = patch_model(model, cp_group=dist.group.WORLD)
+    assert_follows(model, ddp(model), tiny(name), batches_of(name, ALONE), replica=0)
+    assert handle.calls["context_parallel"] == 2
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "omni", "llava", "idefics3", "gemma3"])
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@free_exchanges()
+def test_under_fsdp2_with_checkpointing(name, use_reentrant):
+    # With reentrant checkpointing, even the stock model has wrong gradients once FSDP2 runs an encoder twice.
+    media = {"images": 3} if use_reentrant else ALONE[0][0]
+    for options, replica in (({"cp_group": dist.group.WORLD}, 0), ({"balance_tokens": True}, None)):
+        model, stock = tiny(name), tiny(name)
+        handle = patch_model(model, **options)
+        model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+        steps = batches_of(name, [[media | {"words": 30}, {}][: 2 if replica is None else 1]] * 2)
+        steps = [[collate([batch]) for batch in step] for step in steps]
+        assert_follows(model, shard_by_block(model), stock, steps, replica=replica)
+        assert set(handle.calls.values()) == {2}
+
+
+@pytest.mark.filterwarnings("ignore:pymmperf does not apply")
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gemma3", "qwen2_5_vl", "qwen3_vl", "omni", "llava"])
+def test_padded_and_packed_batches_get_the_stock_result(name):
+    model, stock = tiny(name), tiny(name)
     handle = patch_model(model, balance_tokens=True)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    assert_follows(model, ddp(model), tiny(name), uneven_steps(name, 2))
-    assert handle.calls["balance_tokens"] == 3 and handle.tokens.total.cuts
+    kinds = ["right", "left", "packed", "packed, with a cache", "packed, with bounds", "blocks"]
+    batches = [BATCHES[kind] for kind in kinds if name != "omni" or kind != "blocks"]
+    if name in QWEN_VL:
+        image = make_batch(name, 0, images=1) | {"use_cache": False}
+        batches += [PACKED | {"position_ids": PACKED["position_ids"].expand(rows, 1, -1)} for rows in (3, 4)] + [image]
+    assert_follows(model, model, stock, [[batch] for batch in batches], replica=0)
+    assert handle.calls["balance_tokens"] >= len(batches) - 1
+
+
+def test_rotary_frequencies_that_follow_the_batchs_length():
+    config = tiny("llama", max_position_embeddings=8).config
+    config.rope_scaling = (config.rope_scaling or {}) | {"rope_type": "dynamic", "factor": 2.0}
+    model = transformers.LlamaForCausalLM(config)
+    patch_model(model, balance_tokens=True)
+    with pytest.warns(RuntimeWarning, match="rotary frequencies"):
+        model(**BATCHES["right"])
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "llava", "gemma3"])
+@free_exchanges()
+def test_hidden_states_are_the_stock_ones_or_refused(name):
+    batch = collate([make_batch(name, 0, images=1, words=30)]) | {"output_hidden_states": True}
+    expected, is_refused = tiny(name)(**batch).hidden_states, IS_4 and name == "qwen3_vl"
+    patch_model(model := tiny(name), cp_group=dist.group.WORLD)
+    with pytest.raises(ValueError, match=f"hidden_states in {RELEASE}") if is_refused else nullcontext():
+        torch.testing.assert_close(model(**batch).hidden_states, expected)
+    batch = collate([make_batch(name, 0, words=3 + 30 * dist.get_rank())]) | {"output_hidden_states": True}
+    patch_model(model := tiny(name), balance_tokens=True)
+    with pytest.warns(RuntimeWarning, match="hidden_states are asked for") if is_refused else nullcontext():
+        torch.testing.assert_close(model(**batch).hidden_states, tiny(name)(**batch).hidden_states)
 
 
 @on_ranks(2)
@@ -113,7 +144,7 @@ def test_a_call_of_the_base_model(name):
         parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         dist.all_reduce(parameter.grad)
     assert_same_gradients(model, stock)
-    assert bool(handle.total.items_moved) == (name not in UNBALANCED)
+    assert handle.total.items_moved
 
 
 @pytest.mark.parametrize("mode", MODES)

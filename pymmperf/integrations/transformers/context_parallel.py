@@ -14,15 +14,23 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from pymmperf._utils.eager import profiled, run_eagerly
-from pymmperf._utils.versions import hook_before_checkpointing
+from pymmperf._utils.versions import hook_before_checkpointing, records_layers_from_outside, transformers_release
+from pymmperf.balance.encoder.arguments import innermost_module
 from pymmperf.context_parallel.sharding import SequenceSharding
 from pymmperf.distributed.metadata import Metadata
 from pymmperf.integrations.transformers import attention
 from pymmperf.integrations.transformers.batch import CACHES, text_name
-from pymmperf.integrations.transformers.family import ModelFamily
+from pymmperf.integrations.transformers.family import ModelFamily, resolve
 
 SAME_BATCH_HINT = "; give all ranks of cp_group the same whole batch, and the patch shards it"
 _COMPARED = ("input_ids", "labels", "shift_labels", "attention_mask", "position_ids", "cu_seq_lens_q")
+
+
+def check_recording(model: Any, family: ModelFamily, inputs: Mapping[str, Any]) -> None:
+    decoder = innermost_module(resolve(model, family.decoder))
+    wanted = inputs.get("output_hidden_states", getattr(model.config, "output_hidden_states", False))
+    if wanted and records_layers_from_outside(model, decoder):
+        raise ValueError(f"context parallelism cannot return this model's hidden_states in {transformers_release()}")
 
 
 def describe_sequence(metadata: Metadata, inputs: Mapping[str, Any], host: Mapping[str, Tensor], fuses: bool) -> None:
@@ -49,13 +57,13 @@ class ShardedDecoder:
         self._attention = attention.AttentionSharding(self.sharding)
 
     def run(self, decoder: Any, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        tables: list[tuple[Any, tuple[Tensor, ...]]] = []
+        splits: list[tuple[Any, Any]] = []
         with ExitStack() as stack:
             for index, layer in enumerate(decoder.layers):
-                hook = partial(self._before_layer, index == 0, tables)
+                hook = partial(self._before_layer, index == 0, splits)
                 stack.enter_context(hook_before_checkpointing(layer, hook))
             output = forward(*args, **kwargs | self._shard_marked_rows(kwargs))
-        return self._gather(decoder, output)
+        return self._gather(decoder, output, splits)
 
     def join_after_error(self, error: Exception) -> bool:
         return False  # The other ranks wait in attention, whose shapes this rank does not know.
@@ -77,24 +85,28 @@ class ShardedDecoder:
 
     @run_eagerly
     def _before_layer(
-        self, is_first: bool, tables: list[Any], layer: nn.Module, args: Any, kwargs: dict[str, Any]
+        self, is_first: bool, splits: list[Any], layer: nn.Module, args: Any, kwargs: dict[str, Any]
     ) -> tuple[Any, dict[str, Any]]:
-        if not args or (whole := kwargs.get("position_embeddings")) is None:
+        # In 4.57, Gemma 3 passes a global and a local pair of tables.
+        given = {name: x for name, x in kwargs.items() if name.startswith("position_embeddings") and x is not None}
+        if not args or not given:
             raise TypeError(
                 f"context parallelism needs {type(layer).__name__} to be called with the hidden states first "
                 "and with the keyword position_embeddings"
             )
+        replaced: dict[str, Any] = {name: None for name in CACHES if name in kwargs}
         with profiled("context_parallel.split"):
             if is_first:
-                args = self.sharding.split(args[0]), *args[1:]
-            # Layers share their rotary tables, so each is split once.
-            if (own := next((shards for given, shards in tables if given is whole), None)) is None:
-                tables.append((whole, own := tuple(self.sharding.split(table, dim=-2) for table in whole)))
-        replaced = {"position_embeddings": own, attention.KEYWORD: self._attention}
-        return args, kwargs | replaced | {name: None for name in CACHES if name in kwargs}
+                splits.append((args[0], self.sharding.split(args[0])))
+                args = splits[-1][1], *args[1:]
+            for name, whole in given.items():  # Layers share their rotary tables, so each is split once.
+                if (own := next((shards for each, shards in splits if each is whole), None)) is None:
+                    splits.append((whole, own := tuple(self.sharding.split(table, dim=-2) for table in whole)))
+                replaced[name] = own
+        return args, kwargs | replaced | {attention.KEYWORD: self._attention}
 
     @run_eagerly
-    def _gather(self, decoder: nn.Module, output: Any) -> Any:
+    def _gather(self, decoder: nn.Module, output: Any, splits: list[Any]) -> Any:
         if not self._attention.was_used:
             raise RuntimeError(f"{type(decoder).__name__} does not pass its keywords on to the attention interface")
         fields = {name: value for name, value in output.items() if name not in CACHES}
@@ -102,6 +114,7 @@ class ShardedDecoder:
             if self._gathers:
                 fields["last_hidden_state"] = self.sharding.gather(fields["last_hidden_state"])
             if "hidden_states" in fields:
-                states = fields["hidden_states"]
+                # Older decoders note the first layer's input before it is split.
+                states = (splits[0][1] if x is splits[0][0] else x for x in fields["hidden_states"])
                 fields["hidden_states"] = tuple(None if x is None else self.sharding.gather(x) for x in states)
         return type(output)(**fields)

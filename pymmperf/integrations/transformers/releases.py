@@ -1,11 +1,14 @@
-"""What the installed release of transformers does not allow, found from the model rather than the version number."""
+"""Fitting a built-in family, which describes the newest transformers, to the model that the installed release makes.
 
-from collections.abc import Iterable, Mapping
+Everything is found from the model, and nothing from the version number.
+"""
+
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from pymmperf._utils.versions import can_look_up_attention, takes_return_dict, transformers_release
-from pymmperf.integrations.transformers.family import ModelFamily, resolve
+from pymmperf._utils.versions import names_its_outputs, transformers_release
+from pymmperf.integrations.transformers.family import ModelFamily, Tower, resolve
 from pymmperf.integrations.transformers.registry import is_built_in
 
 
@@ -16,23 +19,59 @@ def check_paths(model: Any, family: ModelFamily) -> None:
 
 
 def without_unsupported(model: Any, stock_class: type, family: ModelFamily) -> tuple[ModelFamily, dict[str, str]]:
-    """Return the part of the family that works on this release, and the reason for each feature that does not."""
-    encoder = decoder = None
-    if is_built_in(stock_class):  # A user's family describes the user's release, so a wrong path there is an error.
-        encoder = _why_not_found(model, _encoder_paths(family)) or _why_not_named_outputs(model, family)
-        decoder = _why_not_found(model, _decoder_paths(family))
-    if _decoder_paths(family) and not can_look_up_attention():
-        decoder = f"the attention interface of {transformers_release()} has no get_interface"
+    """Return the family as it is on this release, and the reason for each feature that cannot run there."""
+    if not is_built_in(stock_class):  # A user's family describes the user's release, so a wrong path there is an error.
+        return family, {}
+    towers = [_fit_tower(model, tower) for tower in family.towers]
+    family = replace(family, decoder=_moved(model, family.decoder), towers=towers)
     refused = {}
-    if encoder is not None:
-        refused["balance_encoder"] = encoder
+    if (reason := _why_not_found(model, _encoder_paths(family))) is not None:
+        refused["balance_encoder"] = reason
         if family.balance_tokens:  # It finds a batch's media through the towers.
-            refused["balance_tokens"] = encoder
+            refused["balance_tokens"] = reason
         family = replace(family, towers=(), balance_tokens=False)
-    if decoder is not None:
-        refused |= {name: decoder for name in ("context_parallel", "balance_tokens") if getattr(family, name)}
+    if (reason := _why_not_found(model, _decoder_paths(family))) is not None:
+        refused |= {name: reason for name in ("context_parallel", "balance_tokens") if getattr(family, name)}
         family = replace(family, context_parallel=False, balance_tokens=False)
     return family, refused
+
+
+def _fit_tower(model: Any, tower: Tower) -> Tower:
+    spec, options, features = tower.spec, tower.options, _moved(model, tower.features)
+    if _has(model, features) and not names_its_outputs(resolve(model, features)):
+        options = [name for name in options if not name.startswith("output_")]  # The model did not pass these on.
+        if tower.projector is None and "pooler_output" in spec.output_fields:  # The encoder returned just its features.
+            spec = replace(spec, outputs=spec.output_fields["pooler_output"])
+    return replace(
+        tower,
+        spec=spec,
+        options=options,
+        features=features,
+        encoder=_moved(model, tower.encoder),
+        projector=tower.projector and _moved(model, tower.projector),
+        unused=[_moved(model, path) for path in tower.unused],
+    )
+
+
+def _moved(model: Any, path: str) -> str:
+    return next((each for each in _places(path) if _has(model, each)), path)
+
+
+def _places(path: str) -> Iterator[str]:
+    """Where a module or method is, from the newest release to the oldest."""
+    yield path
+    # CLIP and SigLIP had one more level.
+    yield path.replace("vision_tower.", "vision_tower.vision_model.")
+    # The Omni thinkers held their encoders themselves, and their `model` was the decoder.
+    yield "model" if path == "model.language_model" else path.removeprefix("model.")
+
+
+def _has(model: Any, path: str) -> bool:
+    try:
+        resolve(model, path)
+    except ValueError:
+        return False
+    return True
 
 
 def _encoder_paths(family: ModelFamily) -> list[str]:
@@ -47,18 +86,4 @@ def _decoder_paths(family: ModelFamily) -> list[str]:
 
 
 def _why_not_found(model: Any, paths: Iterable[str]) -> str | None:
-    for path in paths:
-        try:
-            resolve(model, path)
-        except ValueError:
-            return f"it has no {path} in {transformers_release()}"
-    return None
-
-
-def _why_not_named_outputs(model: Any, family: ModelFamily) -> str | None:
-    """Qwen's encoders began to name their outputs in the release whose `get_*_features` took `return_dict`."""
-    for tower in family.towers:
-        is_named = isinstance(tower.spec.outputs, Mapping) and "pooler_output" in tower.spec.outputs
-        if is_named and not takes_return_dict(resolve(model, tower.features)):
-            return f"{tower.encoder} returns no pooler_output in {transformers_release()}"
-    return None
+    return next((f"it has no {path} in {transformers_release()}" for path in paths if not _has(model, path)), None)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pymmperf._utils.versions import rope_reads_token_types
 from pymmperf.balance.costs import CostModel
 from pymmperf.balance.encoder.spec import EncoderSpec
 from pymmperf.balance.rows import Rows
@@ -144,5 +145,6 @@ def _audio_tower(config: Any) -> Tower:
 def _check_token_types(inputs: Mapping[str, Any]) -> None:
     given = {name for name, value in inputs.items() if value is not None}
     has_grids = any(inputs[name].numel() for name in given & {"image_grid_thw", "video_grid_thw"})
-    if has_grids and "input_ids" in given and not given & {"mm_token_type_ids", "position_ids"}:
+    has_positions = given & {"mm_token_type_ids", "position_ids"}
+    if has_grids and "input_ids" in given and not has_positions and rope_reads_token_types():
         raise ValueError("the batch has images or videos, so M-RoPE needs the processor's mm_token_type_ids")
