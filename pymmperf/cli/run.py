@@ -8,6 +8,13 @@ import sys
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as python -m does")
+    parser.add_argument("-v", "--verbose", action="store_true", help="list every name as it is replaced")
+    parser.add_argument(
+        "--check-sizes",
+        action=argparse.BooleanOptionalAction,
+        help="whether every gather and all-to-all first exchanges the sizes that it is not given, at the cost of a "
+        "host sync",
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the script and its arguments")
 
 
@@ -20,20 +27,19 @@ def check_script(parser: argparse.ArgumentParser, options: argparse.Namespace) -
 
 def run(options: argparse.Namespace) -> None:
     """Run a script unchanged, with MindSpeed-MM's and VILA's hot paths replaced."""
-    from pymmperf.compat import mindspeed, vila
-
-    def say(line: str) -> None:
-        if os.environ.get("RANK", "0") == "0":
-            print(f"pymmperf: {line}", file=sys.stderr, flush=True)
+    from pymmperf.cli.hot_paths import CallReport, rank, say
+    from pymmperf.compat import _host, mindspeed, vila
 
     script = options.command[0]
-    installations = [host.install(on_change=say) for host in (mindspeed, vila)]
+    if options.check_sizes is not None:
+        _host.settings.check_sizes = options.check_sizes
+    on_change = say if options.verbose and rank() == 0 else None
+    installations = [host.install(on_change=on_change, count_calls=True) for host in (mindspeed, vila)]
     sys.argv = list(options.command)
-    if options.module:
-        sys.path.insert(0, os.getcwd())
-        runpy.run_module(script, run_name="__main__", alter_sys=True)
-    else:
-        sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
-        runpy.run_path(script, run_name="__main__")
-    if not any(installation.replaced for installation in installations):
-        say(f"{script} imported nothing of MindSpeed-MM or VILA that could be replaced")
+    with CallReport(installations, script).printing():
+        if options.module:
+            sys.path.insert(0, os.getcwd())
+            runpy.run_module(script, run_name="__main__", alter_sys=True)
+        else:
+            sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
+            runpy.run_path(script, run_name="__main__")

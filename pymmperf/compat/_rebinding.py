@@ -6,12 +6,13 @@ import importlib.machinery
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from pymmperf.compat._hot_paths import HotPath
 from pymmperf.compat._signatures import mismatch
 
 
@@ -25,15 +26,31 @@ class Unit:
     """A name may be "Class.method". Those that the host lacks are skipped."""
     adopt: Callable[[ModuleType, ModuleType, ExitStack], None] | None = None
     """Takes over the host's state from (host, ours), and registers how to hand it back."""
+    option: str | None = None
+    """The host's option that makes it call these names."""
+    hot_paths: Sequence[str] | None = None
+    """The names in `ours` whose calls are counted. The default is those that were replaced."""
+    wraps: bool = False
+    """Ours are decorators, which make the replacements from the host's own functions."""
+    when: Callable[[ModuleType], bool] | None = None
+    """Tells apart hosts that have one name for different functions."""
 
 
 class Installation:
     """What `install` returns. `replaced` and `left_alone` grow as the host's modules are imported."""
 
-    def __init__(self, units: Sequence[Unit], on_change: Callable[[str], None] | None) -> None:
+    def __init__(
+        self, units: Sequence[Unit], on_change: Callable[[str], None] | None, count_calls: bool = False
+    ) -> None:
         self.replaced: list[str] = []
         self.left_alone: dict[str, str] = {}
         """Name -> why."""
+        self.hot_paths: list[HotPath] = []
+        """With `count_calls`, the calls so far."""
+        self.options: list[str] = []
+        """The host's options that make it call what has been replaced."""
+        self._count_calls = count_calls
+        self._counted: list[Any] = []
         self._waiting, self._on_change, self._undo = list(units), on_change, ExitStack()
         self._finder = _AfterImport({unit.host for unit in units}, self._patch)
         sys.meta_path.insert(0, self._finder)
@@ -63,29 +80,65 @@ class Installation:
 
     def _patch(self, host: ModuleType) -> None:
         for unit in [unit for unit in self._waiting if unit.host == host.__name__]:
-            ours = importlib.import_module(unit.ours)
-            pairs = {name: (_lookup(host, name), _lookup(ours, name)) for name in unit.names}
             self._waiting.remove(unit)
-            pairs = {name: pair for name, pair in pairs.items() if pair[0] is not None and pair[0] is not pair[1]}
-            mismatches = {name: why for name, pair in pairs.items() if (why := mismatch(*pair))}
-            if mismatches:
-                for name in pairs:
-                    self._note_left(
-                        f"{unit.host}.{name}", mismatches.get(name, f"it works with {next(iter(mismatches))}")
-                    )
-                continue
-            if pairs and unit.adopt is not None:
-                unit.adopt(host, ours, self._undo)
-            for name, (theirs, replacement) in pairs.items():
-                owner, _, method = name.rpartition(".")
-                if owner:
-                    setattr(vars(host)[owner], method, replacement)
-                    self._undo.callback(setattr, vars(host)[owner], method, theirs)
-                else:
-                    rebind_everywhere(theirs, replacement, self._undo)
-                self.replaced.append(f"{unit.host}.{name}")
-                if self._on_change is not None:
-                    self._on_change(f"replaced {unit.host}.{name}")
+            if unit.when is None or unit.when(host):
+                self._replace(unit, host, importlib.import_module(unit.ours))
+
+    def _replace(self, unit: Unit, host: ModuleType, ours: ModuleType) -> None:
+        pairs = {name: (_lookup(host, name), _lookup(ours, name)) for name in unit.names}
+        pairs = {name: pair for name, pair in pairs.items() if pair[0] is not None and pair[0] is not pair[1]}
+        mismatches = {name: why for name, pair in pairs.items() if not unit.wraps and (why := mismatch(*pair))}
+        for name in pairs if mismatches else ():
+            self._note_left(f"{unit.host}.{name}", mismatches.get(name, f"it works with {next(iter(mismatches))}"))
+        if mismatches or not pairs:
+            return
+        if unit.adopt is not None:
+            unit.adopt(host, ours, self._undo)
+        if unit.option is not None and unit.option not in self.options:
+            self.options.append(unit.option)
+        hot_paths = list(pairs if unit.hot_paths is None else unit.hot_paths) if self._count_calls else []
+        for name in hot_paths:
+            if not (unit.wraps and name in pairs):
+                self._count(ours, name)
+        for name, (theirs, _) in pairs.items():
+            replacement = _lookup(ours, name)(theirs) if unit.wraps else _lookup(ours, name)
+            if unit.wraps and name in hot_paths:
+                replacement = self._counting(name, replacement)
+            owner, _, method = name.rpartition(".")
+            if owner:
+                _set_method(vars(host)[owner], method, replacement, self._undo)
+            else:
+                rebind_everywhere(theirs, replacement, self._undo)
+            self.replaced.append(f"{unit.host}.{name}")
+            if self._on_change is not None:
+                self._on_change(f"replaced {unit.host}.{name}")
+
+    def _count(self, ours: ModuleType, name: str) -> None:
+        """Our own modules get the counting function too, because adapters recognise each other by identity."""
+        found, (owner, _, method) = _lookup(ours, name), name.rpartition(".")
+        if found is None:
+            raise AttributeError(f"{ours.__name__} has no hot path {name}")
+        if inspect.isclass(found):
+            methods = inspect.getmembers(found, lambda x: inspect.isfunction(x) and not _is_foreign(x.__module__))
+            public = [each for each, _ in methods if not each.startswith("_")]
+            for each in ["apply"] if hasattr(found, "apply") else public:
+                self._count(ours, f"{name}.{each}")
+        elif getattr(found, "__func__", found) in self._counted:
+            return
+        elif owner:
+            counted = self._counting(name, getattr(vars(ours)[owner], method))
+            _set_method(
+                vars(ours)[owner], method, counted if inspect.isfunction(found) else staticmethod(counted), self._undo
+            )
+        else:
+            counted = self._counting(name, found)
+            _swap(found, counted, _is_user)
+            self._undo.callback(_swap, counted, found, _is_user)
+
+    def _counting(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        self.hot_paths.append(HotPath(name.lstrip("_")))
+        self._counted.append(self.hot_paths[-1].counting(function))
+        return self._counted[-1]
 
     def _note_left(self, name: str, why: str) -> None:
         self.left_alone[name] = why
@@ -97,25 +150,42 @@ def _lookup(module: ModuleType, name: str) -> Any:
     return inspect.getattr_static(vars(module).get(owner), method, None) if owner else vars(module).get(name)
 
 
-def _bindings(value: Any) -> Iterator[tuple[dict[str, Any], str]]:
-    """Every module-level name for `value` outside this package. Reads no attribute, so lazy modules stay lazy."""
+def _set_method(owner: type, name: str, method: Any, undo: ExitStack) -> None:
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        undo.callback(delattr, owner, name)
+    setattr(owner, name, method)
+
+
+def _is_foreign(module: str) -> bool:
+    return module.partition(".")[0] != "pymmperf"
+
+
+def _is_user(module: str) -> bool:
+    """Whether a module may hold an adapter."""
+    return module.startswith("pymmperf.compat.") or _is_foreign(module)
+
+
+def _bindings(value: Any, among: Callable[[str], bool]) -> Iterator[tuple[dict[str, Any], str]]:
+    """Every module-level name for `value`. Reads no attribute, so lazy modules stay lazy."""
     for name, module in list(sys.modules.items()):
-        if isinstance(module, ModuleType) and name.partition(".")[0] != "pymmperf":
+        if isinstance(module, ModuleType) and among(name):
             namespace = object.__getattribute__(module, "__dict__")
             yield from ((namespace, key) for key, found in list(namespace.items()) if found is value)
 
 
+def _swap(old: Any, new: Any, among: Callable[[str], bool], kept: Container[tuple[int, str]] = ()) -> None:
+    for namespace, key in _bindings(old, among):
+        if (id(namespace), key) not in kept:
+            namespace[key] = new
+
+
 def rebind_everywhere(theirs: Any, ours: Any, undo: ExitStack) -> None:
     """Also where a module did `from x import name`, under any alias."""
-    direct_users = {(id(namespace), key) for namespace, key in _bindings(ours)}
-
-    def swap(old: Any, new: Any) -> None:
-        for namespace, key in _bindings(old):
-            if (id(namespace), key) not in direct_users:
-                namespace[key] = new
-
-    swap(theirs, ours)
-    undo.callback(swap, ours, theirs)
+    direct_users = {(id(namespace), key) for namespace, key in _bindings(ours, _is_foreign)}
+    _swap(theirs, ours, _is_foreign, direct_users)
+    undo.callback(_swap, ours, theirs, _is_foreign, direct_users)
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
@@ -156,7 +226,7 @@ class Installer:
         self._units = units
         self._current: Installation | None = None
 
-    def install(self, on_change: Callable[[str], None] | None) -> Installation:
+    def install(self, on_change: Callable[[str], None] | None, count_calls: bool = False) -> Installation:
         if self._current is None or not self._current.is_active:
-            self._current = Installation(self._units, on_change)
+            self._current = Installation(self._units, on_change, count_calls)
         return self._current

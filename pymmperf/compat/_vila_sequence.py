@@ -35,7 +35,7 @@ def _group() -> dist.ProcessGroup | None:
     return getattr(manager, "sp_pg", manager.ulysses_pg) if has_rings else manager.ulysses_pg
 
 
-def _share_of_labels(shift_labels: Tensor, ignore_index: int, group: dist.ProcessGroup) -> Tensor:
+def share_of_labels(shift_labels: Tensor, ignore_index: int, group: dist.ProcessGroup) -> Tensor:
     count = (shift_labels != ignore_index).sum()
     return count / all_gather_equal(count, group).sum().clamp(min=1)
 
@@ -43,14 +43,14 @@ def _share_of_labels(shift_labels: Tensor, ignore_index: int, group: dist.Proces
 def calculate_loss_weight(shift_labels: Tensor, ignore_index: int = -100) -> Tensor | float:
     """Turns this rank's mean loss into its share of the group's, for gradients that are averaged over the group."""
     group = _group()
-    return 1.0 if group is None else group.size() * _share_of_labels(shift_labels, ignore_index, group)
+    return 1.0 if group is None else group.size() * share_of_labels(shift_labels, ignore_index, group)
 
 
 def sp_loss_rescale(shift_labels: Tensor, loss: Tensor) -> Tensor:
     """From a local mean loss, the group's mean over tokens. Its gradient suits summing over the group."""
     if (group := _group()) is None:
         return loss
-    share = _share_of_labels(shift_labels, _IGNORE_INDEX, group)
+    share = share_of_labels(shift_labels, _IGNORE_INDEX, group)
     own = torch.where(share > 0, loss, 0) * share  # The mean of no labels is NaN.
     return all_gather_equal(own.detach(), group).sum(0) + (own - own.detach())
 

@@ -1,13 +1,21 @@
-"""VILA's training utilities, `llava.train.utils`. The misspellings are theirs."""
+"""The training utilities of VILA's region-aware fork, `llava.train.utils`. The misspellings are theirs.
 
+Two of them differ in NVlabs' own VILA, and are in `vila_nvlabs`. `install` chooses by what the host has.
+"""
+
+import inspect
 import os
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+from pymmperf.compat import vila_nvlabs
 from pymmperf.compat._host import configure
 from pymmperf.compat._rebinding import Installation, Installer, Unit
+from pymmperf.compat._vila_config import fill_config
 from pymmperf.compat._vila_sequence import calculate_loss_weight, reshard_hiddne_states_and_labels, sp_loss_rescale
 
 __all__ = [
@@ -25,24 +33,35 @@ __all__ = [
     "vision_resolution_elevation",
 ]
 
-_HELPERS = ("calculate_loss_weight", "reshard_hiddne_states_and_labels", "sp_loss_rescale")
-_installer = Installer([Unit("llava.train.utils", __name__, [name]) for name in _HELPERS])
+
+def _shifts_labels(host: ModuleType) -> bool:
+    """NVlabs' function takes `labels`, and the fork's `shift_labels`."""
+    function = vars(host).get("calculate_loss_weight")
+    return callable(function) and "labels" in inspect.signature(function).parameters
+
+
+_unit = partial(Unit, "llava.train.utils", option="--seq_parallel_size above 1")
+_installer = Installer(
+    [
+        _unit(f"{__name__}_nvlabs", ["calculate_loss_weight"], when=_shifts_labels),
+        _unit(__name__, ["calculate_loss_weight"], when=lambda host: not _shifts_labels(host)),
+        *(_unit(__name__, [name]) for name in ("reshard_hiddne_states_and_labels", "sp_loss_rescale")),
+    ]
+)
 
 _FILLED_IF_UNSET = {
-    "llm_cfg": "model_name_or_path",
-    **{f"{part}_cfg": part for part in ("vision_tower", "mm_projector", "region_extractor")},
+    "region_extractor_cfg": "region_extractor",
     **{name: name for name in ("mm_vision_select_layer", "mm_vision_select_feature")},
 }
 _FROM_MODEL_ARGS = (
     *("enable_region", "enable_depth", "vision_resolution", "interpolate_mode", "drop_path_rate"),
     *("s2", "s2_scales", "s2_max_split_size"),
 )
-_FROM_TRAINING_ARGS = ("tune_language_model", "tune_vision_tower", "tune_mm_projector", "tune_region_extractor")
 
 
-def install(*, on_change: Callable[[str], None] | None = None) -> Installation:
+def install(*, on_change: Callable[[str], None] | None = None, count_calls: bool = False) -> Installation:
     """Make VILA use our sequence-parallel helpers, whether or not it has been imported. `remove()` undoes it."""
-    return _installer.install(on_change)
+    return _installer.install(on_change, count_calls)
 
 
 def _rank_and_world_size() -> tuple[int, int]:
@@ -80,34 +99,22 @@ def get_checkpoint_path(output_dir: str, checkpoint_prefix: str = "checkpoint") 
 
 
 def prepare_config_for_training(config: Any, model_args: Any, training_args: Any, data_args: Any) -> None:
-    """Copy the arguments that belong in a checkpoint's config into it."""
-    if model_args.vision_tower is None:
-        raise AssertionError("model_args.vision_tower must be set")
-    ratios = [getattr(owner, "image_aspect_ratio", None) for owner in (config, data_args)]
-    if ratios == [None, None]:
-        raise ValueError("image_aspect_ratio must be set in the config or in data_args")
-    values = {
-        name: getattr(model_args, source)
-        for name, source in _FILLED_IF_UNSET.items()
-        if getattr(config, name, None) is None
-    }
-    values |= {name: getattr(model_args, name) for name in _FROM_MODEL_ARGS}
-    values |= {name: getattr(training_args, name) for name in _FROM_TRAINING_ARGS}
-    values["model_dtype"] = "torch.bfloat16" if training_args.bf16 else "torch.float16"
-    if "mics" in (deepspeed := getattr(training_args, "deepspeed", None) or ""):
-        values["deepspeed"] = deepspeed
-    for name, value in values.items():
-        setattr(config, name, value)
-    if ratios[0] is None:
-        config.image_aspect_ratio = ratios[1]
-    elif ratios[1] is None:
-        data_args.image_aspect_ratio = ratios[0]
+    """Copy the arguments that belong in a checkpoint's config into it, as the fork or NVlabs' VILA does.
+
+    Only NVlabs' arguments have a `chat_template` and no `region_extractor`.
+    """
+    if hasattr(model_args, "chat_template") and not hasattr(model_args, "region_extractor"):
+        vila_nvlabs.prepare_config_for_training(config, model_args, training_args, data_args)
+        return
+    copied = {name: getattr(model_args, name) for name in _FROM_MODEL_ARGS}
+    copied["tune_region_extractor"] = training_args.tune_region_extractor
+    fill_config(config, model_args, training_args, data_args, _FILLED_IF_UNSET, copied)
 
 
 def vision_resolution_elevation(model: Any, config: Any) -> None:
     """Resize the vision tower's position embeddings to `config.vision_resolution`."""
     tower = model.get_vision_tower()
-    if tower is not None and "radio" not in type(tower).__name__.lower():
+    if tower is not None and not re.search("radio|ps3", type(tower).__name__.lower()):
         tower._maybe_resize_pos_embeds(
             model=tower.vision_tower,
             image_processor=tower.image_processor,

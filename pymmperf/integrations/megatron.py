@@ -2,14 +2,16 @@
 
 import inspect
 import math
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from types import ModuleType
 from typing import Any
 from weakref import WeakSet
 
 import torch.distributed as dist
 
+from pymmperf._utils.overrides import Override
 from pymmperf._utils.versions import timeout_of
 from pymmperf.distributed.groups import resolve_group
 from pymmperf.distributed.metadata import all_gather_metadata, comparable
@@ -23,6 +25,10 @@ GROUP_KEYS: dict[GroupDim, str] = {
     "pp": "_PIPELINE_MODEL_PARALLEL_GROUP",
     "dp": "_DATA_PARALLEL_GROUP",
 }
+# MindSpeed wraps initialize_model_parallel, and keeps its ring, hybrid and overlap groups in modules of its own.
+_MINDSPEED_MODULES = ("mindspeed.core.context_parallel.model_parallel_utils", "mindspeed.core.parallel_state")
+_MINDSPEED_PREFIXES = ("_CONTEXT_", "_TENSOR_", "_PIPELINE_", "_TP_")
+MINDSPEED_KEY = "_MINDSPEED_STATE"
 _bound: WeakSet[Layout] = WeakSet()
 
 
@@ -74,11 +80,20 @@ def bind_megatron(layouts: ModuleLayouts, **options: Any) -> None:
 def snapshot(mpu: ModuleType) -> State:
     """Return the live state, which Megatron keeps in the module's private variables."""
     private = {name: value for name, value in vars(mpu).items() if name.startswith("_") and not name.startswith("__")}
-    return {name: x for name, x in private.items() if not inspect.isroutine(x) and not inspect.isclass(x)}
+    state = {name: x for name, x in private.items() if not inspect.isroutine(x) and not inspect.isclass(x)}
+    state[MINDSPEED_KEY] = {(module.__name__, name): vars(module)[name] for module, name in _mindspeed_variables()}
+    return state
+
+
+def _mindspeed_variables() -> list[tuple[ModuleType, str]]:
+    modules = filter(None, map(sys.modules.get, _MINDSPEED_MODULES))
+    return [(module, name) for module in modules for name in vars(module) if name.startswith(_MINDSPEED_PREFIXES)]
 
 
 def switch_state(mpu: ModuleType, state: State) -> None:
     vars(mpu).update(state)
+    for module, name in _mindspeed_variables() if MINDSPEED_KEY in state else ():
+        vars(module)[name] = state[MINDSPEED_KEY].get((module.__name__, name))
 
 
 @contextmanager
@@ -95,12 +110,28 @@ def build_state(mpu: ModuleType, tp: int, cp: int, pp: int, **options: Any) -> S
     """Make another state, and leave the live one as it is. Every rank calls this."""
     if timeout := timeout_of(dist.group.WORLD):
         options.setdefault("distributed_timeout_minutes", math.ceil(timeout.total_seconds() / 60))
-    # destroy_model_parallel would close groups that the other states still hold.
-    with using_state(mpu, {name: {} if isinstance(value, dict) else None for name, value in snapshot(mpu).items()}):
+    with using_state(mpu, {}), fresh_state(mpu, cp):
         mpu.initialize_model_parallel(
             tensor_model_parallel_size=tp, context_parallel_size=cp, pipeline_model_parallel_size=pp, **options
         )
         return snapshot(mpu)
+
+
+@contextmanager
+def fresh_state(mpu: ModuleType, cp: int) -> Iterator[None]:
+    """Clear the live state, for a call of `initialize_model_parallel` inside the block.
+
+    `destroy_model_parallel` would close groups that other states still hold, and it leaves some variables as they are.
+    """
+    switch_state(mpu, {name: type(x)() if isinstance(x, (dict, list)) else None for name, x in snapshot(mpu).items()})
+    with ExitStack() as stack:
+        # MindSpeed reads the algorithm from the job's arguments, and refuses a hybrid one that has nothing to divide.
+        for module in filter(None, map(sys.modules.get, _MINDSPEED_MODULES)) if cp == 1 else ():
+            with suppress(AssertionError):  # Megatron has not parsed its arguments.
+                args = getattr(module, "get_args", lambda: None)()
+                if str(getattr(args, "context_parallel_algo", None)).startswith("hybrid"):
+                    stack.enter_context(Override(args, "context_parallel_algo", "megatron_cp_algo"))
+        yield
 
 
 def _checked_on_all_ranks(state: State, layout: Layout) -> State:

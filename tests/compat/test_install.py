@@ -110,7 +110,7 @@ def test_names_are_rebound_everywhere_and_given_back(host, imported_first):
     assert loss_ctx(torch.ones(1, 2, 1), torch.ones(2, 1), None) == pytest.approx(0.693147)
     assert script.Registry is not utils.Registry and script.utils.get_dtype(1) == "the host's"
     assert {name.rpartition(".")[2] for name in installation.left_alone} == {
-        *("reorder_output", "initial_modules_mpu", "GBSImageDataBalance"),
+        *("reorder_output", "GBSImageDataBalance"),
         *("image_encoder_forward_hook", "image_encoder_forward_pre_hook"),
     }
     assert "replaced mindspeed_mm.utils.utils.dist_sort\n" in str(installation) and "layout='thd'" in str(installation)
@@ -135,7 +135,8 @@ def test_the_hosts_state_is_adopted_and_handed_back(host):
     script.hetero_parallel.initial_modules_mpu("text_decoder", {})
     with pytest.warns(RuntimeWarning, match="left mindspeed_mm.utils.utils.reorder_output alone"):
         installation = mindspeed.install()
-    script.hetero_parallel.initial_modules_mpu("image_encoder", {})
+    with pytest.warns(RuntimeWarning, match="does not know how this initial_modules_mpu"):
+        script.hetero_parallel.initial_modules_mpu("image_encoder", {})
     assert utils.get_context_parallel_group() == "a group" and len(hetero_parallel._ParallelStatesDict) == 2
     script.utils.set_context_parallel_group(4, "another")
     installation.remove()
@@ -143,7 +144,9 @@ def test_the_hosts_state_is_adopted_and_handed_back(host):
 
 
 def test_running_a_script_unchanged(host):
-    result = run_python("-m", "pymmperf", "run", host / "their_script.py", "--help", "-m", "x", check=False)
+    result = run_python(
+        "-m", "pymmperf", "run", "--verbose", host / "their_script.py", "--help", "-m", "x", check=False
+    )
     assert result.stdout == "['--help', '-m', 'x'] [2, 2] 1.0\n" and result.returncode == 1
     assert "pymmperf: replaced mindspeed_mm.utils.utils.dist_sort" in result.stderr
     assert "Traceback" in result.stderr and result.stderr.endswith("ValueError: the script's own\n")

@@ -1,14 +1,15 @@
 """VILA's training utilities."""
 
 import sys
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
-from pymmperf.compat import vila
+from pymmperf.compat import vila, vila_nvlabs
 from tests.support.grid import mixed_backends
 from tests.support.hosts import configured
 from tests.support.ranks import on_ranks
@@ -78,6 +79,52 @@ def test_losses_are_weighted_by_counts_and_an_unlabelled_shard_adds_nothing():
     assert vila.sp_loss_rescale(labels, loss) is loss and vila.calculate_loss_weight(labels) == 1.0
 
 
+@on_ranks(2)
+def test_the_loss_weight_is_that_of_the_host():
+    rank, host = dist.get_rank(), ModuleType("llava.train.utils")
+    labels = torch.tensor([[[1, 2, X, X]], [[X, 3, 4, 5]]][rank])
+    for theirs, weights in (
+        (lambda labels, ignore_index=-100: None, [0.5, 1.5]),
+        (lambda shift_labels, ignore_index=-100: None, [0.8, 1.2]),
+    ):
+        host.calculate_loss_weight = theirs
+        with managed(), mock.patch.dict(sys.modules, {host.__name__: host}):
+            installation = vila.install()
+            weight = host.calculate_loss_weight(labels)
+            installation.remove()
+        assert weight == weights[rank] and host.calculate_loss_weight is theirs
+
+
+@on_ranks(3)
+def test_nvlabs_weights_turn_the_ranks_means_into_one_mean_over_all_ranks():
+    labels, logits = torch.randint(3, (3, 2, 9)), torch.randn(3, 2, 9, 3)
+
+    def mean_loss(logits, labels):
+        return F.cross_entropy(logits[..., :-1, :].reshape(-1, 3), labels[..., 1:].flatten(), ignore_index=0)
+
+    own = labels[dist.get_rank()]
+    with configured(sp_group=dist.new_subgroups(1)[0]):  # Which the weight must not depend on.
+        loss = mean_loss(logits[dist.get_rank()], own) * vila_nvlabs.calculate_loss_weight(own, 0)
+    dist.all_reduce(loss)
+    torch.testing.assert_close(loss / 3, mean_loss(logits, labels))
+    assert vila_nvlabs.calculate_loss_weight(torch.tensor([[1, X]])) == 0
+
+
+def test_preparing_a_config_from_nvlabs_arguments():
+    given = {"model_name_or_path": "llm", "vision_tower": "siglip", "mm_projector": "mlp", "chat_template": None}
+    model_args = SimpleNamespace(**given, video_encoder='{"pool": [2, 1]}', s2_scales="336,672", s2=True, size="14")
+    tuned = {f"tune_{part}": True for part in ("language_model", "vision_tower", "mm_projector")}
+    training_args = SimpleNamespace(**tuned, bf16=False, ps3_grad_checkpointing=True, deepspeed="zero3.json")
+    config, data_args = SimpleNamespace(llm_cfg="kept", image_aspect_ratio="pad", s2=False), SimpleNamespace()
+    vila.prepare_config_for_training(config, model_args, training_args, data_args)
+    assert vars(config) == {
+        **{"llm_cfg": "kept", "vision_tower_cfg": "siglip", "mm_projector_cfg": "mlp", "image_aspect_ratio": "pad"},
+        **{"video_encoder": {"pool": [2, 1]}, "s2_scales": "336,672", "s2": True, "size": 14},
+        **{"model_dtype": "torch.float16", "ps3_grad_checkpointing": True, **given, **tuned},
+    }
+    assert data_args.image_aspect_ratio == "pad"
+
+
 def test_the_latest_whole_checkpoint(tmp_path):
     run = tmp_path / "checkpoint-500"
     assert vila.get_checkpoint_path(run) == (None, True)
@@ -121,5 +168,6 @@ def test_preparing_a_config():
     tower._maybe_resize_pos_embeds.assert_called_once_with(
         model=tower.vision_tower, image_processor=tower.image_processor, resolution=448, interpolate_mode="linear"
     )
-    vila.vision_resolution_elevation(SimpleNamespace(get_vision_tower=type("RADIOTower", (), {})), None)
+    for name in ("RADIOTower", "PS3VisionTower"):
+        vila.vision_resolution_elevation(SimpleNamespace(get_vision_tower=type(name, (), {})), None)
     assert vila.unit_test_rope_scaling(None, None, None) is False

@@ -1,11 +1,18 @@
 """Layouts with real megatron-core: its parallel state and its tensor-parallel layers, on gloo."""
 
+import sys
+from contextlib import contextmanager
+from types import ModuleType, SimpleNamespace
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from pymmperf import ModuleLayouts, bind_megatron
+from pymmperf.compat import mindspeed
+from pymmperf.compat.mindspeed import hetero_parallel
+from tests.support.hosts import configured
 from tests.support.megatron_core import ColumnParallelLinear, ModelParallelConfig, RowParallelLinear, mpu
 from tests.support.ranks import on_ranks
 from tests.support.toy_layouts import average_gradients, laid_out, modules_and_layouts
@@ -106,3 +113,95 @@ def test_options_that_differ_or_are_misspelt_raise_on_all_ranks():
         pytest.raises(RuntimeError, match=r"rank 2 .* outside layouts\.use"),
     ):
         bind_megatron(layouts)
+
+
+@contextmanager
+def with_mindspeed():
+    """Like MindSpeed, keeps a ring in a module of its own, and refuses a hybrid one with nothing to divide."""
+    module, stock = ModuleType("mindspeed.core.context_parallel.model_parallel_utils"), mpu.initialize_model_parallel
+    args = SimpleNamespace(context_parallel_algo="hybrid_cp_algo")
+    module.get_args, module._CONTEXT_PARALLEL_RANKS_FOR_HYBRID_RING = lambda: args, None
+
+    def initialize(**options):
+        stock(**options)
+        ranks = mpu.get_context_parallel_global_ranks()
+        assert len(ranks) > 1 or args.context_parallel_algo != "hybrid_cp_algo"
+        if len(ranks) > 1:
+            module._CONTEXT_PARALLEL_RANKS_FOR_HYBRID_RING = ranks
+
+    with pytest.MonkeyPatch.context() as patch, configured():
+        patch.setitem(sys.modules, module.__name__, module)
+        patch.setattr(mpu, "initialize_model_parallel", initialize)
+        yield lambda: module._CONTEXT_PARALLEL_RANKS_FOR_HYBRID_RING
+    assert args.context_parallel_algo == "hybrid_cp_algo"
+    mpu.destroy_model_parallel()
+
+
+CP = {"text_decoder": 4, "image_encoder": 2, "audio_encoder": 1}
+
+
+def by_layouts():
+    layouts = ModuleLayouts({name: {"cp": cp} for name, cp in CP.items()})
+    bind_megatron(layouts)
+    return layouts.use
+
+
+@contextmanager
+def changed_state(name):
+    hetero_parallel.change_parallel_state(name)
+    yield
+    hetero_parallel.change_parallel_state("text_decoder")
+
+
+def by_our_function():
+    hetero_parallel.initial_modules_mpu("text_decoder", {name: {"tp": 1, "cp": cp, "pp": 1} for name, cp in CP.items()})
+    return changed_state
+
+
+def by_the_hosts_later_function():
+    """That one stores the variables of Megatron's module alone, and ends with the decoder."""
+    host = ModuleType("mindspeed_mm.utils.hetero_parallel")
+
+    def initial_modules_mpu(config, kwargs):
+        for name in reversed(config):
+            mpu.destroy_model_parallel()
+            host.initialize_model_parallel(context_parallel_size=config[name], **kwargs)
+            host._ParallelStatesDict[name] = {key: x for key, x in vars(mpu).items() if key.isupper()}
+
+    host.mpu, host.initialize_model_parallel = mpu, mpu.initialize_model_parallel
+    host._ParallelStatesDict, host.initial_modules_mpu = {}, initial_modules_mpu
+    host.change_parallel_state = lambda module: None
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, host.__name__, host)
+        installation = mindspeed.install()
+        host.initial_modules_mpu(CP, {"create_gloo_process_groups": False})
+        installation.remove()
+    return changed_state
+
+
+@pytest.mark.parametrize("build", [by_layouts, by_our_function, by_the_hosts_later_function])
+@on_ranks(4)
+def test_mindspeeds_groups_are_switched_too(build):
+    first = dist.get_rank() // 2 * 2
+    rings = {"image_encoder": [first, first + 1], "audio_encoder": None, "text_decoder": [0, 1, 2, 3]}
+    with with_mindspeed() as ring:
+        mpu.initialize_model_parallel(context_parallel_size=4)
+        use = build()
+        for name, expected in rings.items():
+            assert ring() == [0, 1, 2, 3]
+            with use(name):
+                assert ring() == expected and mpu.get_context_parallel_world_size() == CP[name]
+
+
+@on_ranks(4)
+def test_each_state_has_its_own_hierarchical_groups():
+    rank, sizes = dist.get_rank(), {"text_decoder": {"cp": 4}, "image_encoder": {"cp": 4}}
+    mpu.initialize_model_parallel(context_parallel_size=4, hierarchical_context_parallel_sizes=[4, 1])
+    bind_megatron(layouts := ModuleLayouts(sizes), hierarchical_context_parallel_sizes=[2, 2])
+    for name, expected in {
+        "image_encoder": [[rank // 2 * 2, rank // 2 * 2 + 1], [rank % 2, rank % 2 + 2]],
+        "text_decoder": [[0, 1, 2, 3], [rank]],
+    }.items():
+        with layouts.use(name):
+            assert list(map(dist.get_process_group_ranks, mpu.get_hierarchical_context_parallel_groups())) == expected
+    mpu.destroy_model_parallel()

@@ -39,10 +39,10 @@ def _share_context_group(host: Any, ours: Any, undo: ExitStack) -> None:
     undo.callback(copy, ours, host)
 
 
-def _units(host: str, ours: str, *groups: str | tuple[str, ...], adopt: Any = None) -> Iterator[Unit]:
+def _units(host: str, ours: str, *groups: str | tuple[str, ...], **fields: Any) -> Iterator[Unit]:
     for names in groups:
         together = (names,) if isinstance(names, str) else names
-        yield Unit(f"mindspeed_mm.{host}", f"pymmperf.compat.mindspeed.{ours}", together, adopt)
+        yield Unit(f"mindspeed_mm.{host}", f"pymmperf.compat.mindspeed.{ours}", together, **fields)
 
 
 _HOOKS = (
@@ -54,33 +54,49 @@ _CONTEXT_GROUP = (
     *(f"get_context_parallel_{what}" for what in ("group", "world_size", "rank", "group_rank")),
 )
 _LOSS_METHODS = ("compute_language_model_loss", "compute_language_model_loss_cp", "build_loss_ctx")
+_HETERO: dict[str, Any] = {"adopt": _share_states, "option": "--hetero-parallel"}
+_BALANCERS: dict[str, Any] = {"option": "--use-data-balance or --use-image-mbs-data-balance"}
+_CHUNKED: dict[str, Any] = {"option": 'loss_cfg.compute_mode "chunk", in the model config of pretrain_transformers.py'}
+_SPLIT: dict[str, Any] = {"option": "--context-parallel-size above 1"}
 
 UNITS = [
     *_units(
         "utils.hetero_parallel",
         "hetero_parallel",
-        *(_HOOKS, "initial_modules_mpu", "change_parallel_state", "all_gather_dp_group", "split_tensor_dp_group"),
-        adopt=_share_states,
+        _HOOKS,
+        hot_paths=("_encoder_forward_pre_hook", "_encoder_forward_hook"),
+        **_HETERO,
     ),
-    *_units("utils.data_balance.balance_sorting_algo", "data_balance", _SORTING, adopt=_share_algorithms),
-    *_units("utils.data_balance.data_balance", "data_balance", "GBSImageDataBalance", "MBSImageDataBalance"),
-    *_units("utils.data_balance", "data_balance", _SORTING, adopt=_share_algorithms),
-    *_units("utils.data_balance", "data_balance", "GBSImageDataBalance", "MBSImageDataBalance"),
-    *_units("utils.utils", "utils", _CONTEXT_GROUP, adopt=_share_context_group),
+    *_units("utils.hetero_parallel", "hetero_parallel", "change_parallel_state", hot_paths=(), **_HETERO),
+    *_units("utils.hetero_parallel", "hetero_parallel", "all_gather_dp_group", "split_tensor_dp_group", **_HETERO),
+    *_units("utils.data_balance.balance_sorting_algo", "data_balance", _SORTING, adopt=_share_algorithms, hot_paths=()),
+    *_units(
+        "utils.data_balance.data_balance", "data_balance", "GBSImageDataBalance", "MBSImageDataBalance", **_BALANCERS
+    ),
+    *_units("utils.data_balance", "data_balance", _SORTING, adopt=_share_algorithms, hot_paths=()),
+    *_units("utils.data_balance", "data_balance", "GBSImageDataBalance", "MBSImageDataBalance", **_BALANCERS),
+    *_units("utils.utils", "utils", _CONTEXT_GROUP, adopt=_share_context_group, hot_paths=()),
+    *_units("utils.utils", "utils", "dist_sort", "EncoderBalanceComm", option="--encoder-dp-balance"),
+    *_units("utils.utils", "utils", "compute_token_level_loss", option="--calculate-per-token-loss"),
     *_units(
         "utils.utils",
         "utils",
-        *("dist_sort", "EncoderBalanceComm", "reorder_output", "compute_token_level_loss"),
+        "reorder_output",
         *(f"split_forward_gather_backward_with_megatron_cp{ending}" for ending in ("", "_tnd")),
         "gather_forward_split_backward_with_megatron_cp",
+        **_SPLIT,
     ),
     *_units(
-        "models.common.chunkloss", "chunkloss", "chunk_loss", "ChunkLoss", "calculate_lm_loss", "fixed_cross_entropy"
+        "models.common.chunkloss",
+        "chunkloss",
+        *("chunk_loss", "ChunkLoss", "calculate_lm_loss", "fixed_cross_entropy"),
+        **_CHUNKED,
     ),
     *_units(
         "models.common.communications",
         "communications",
         *("split_forward_gather_backward", "gather_forward_split_backward", "all_to_all"),
+        **_SPLIT,
     ),
     # The class keeps its bases and its forward, on which Megatron's training loop relies.
     *_units(

@@ -51,42 +51,48 @@ def apply_hetero_parallel_hooks(model: Any) -> None:
             prepare(name)  # Now, since ranks without the encoder have a part in making its group.
         encoder = getattr(model, name, None)
         if isinstance(encoder, nn.Module) and not any(map(_is_ours, versions.forward_pre_hooks(encoder))):
-            encoder.register_forward_pre_hook(partial(_enter, name), with_kwargs=True)
-            encoder.register_forward_hook(partial(_leave, name), always_call=True)
+            encoder.register_forward_pre_hook(partial(_encoder_forward_pre_hook, name), with_kwargs=True)
+            encoder.register_forward_hook(partial(_encoder_forward_hook, name), always_call=True)
 
 
 def _is_ours(hook: Any) -> bool:
-    return getattr(hook, "func", hook) in (_enter, image_encoder_forward_pre_hook, audio_encoder_forward_pre_hook)
+    return getattr(hook, "func", hook) in (
+        _encoder_forward_pre_hook,
+        image_encoder_forward_pre_hook,
+        audio_encoder_forward_pre_hook,
+    )
 
 
 @run_eagerly
-def _enter(name: str, module: Any, args: Any, kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _encoder_forward_pre_hook(
+    name: str, module: Any, args: Any, kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
     arguments = crossing_of(name).enter(module, tuple(args), kwargs)
     return tuple(arguments.args), arguments.kwargs
 
 
 @run_eagerly
-def _leave(name: str, module: Any, _args: Any, output: Any) -> Any:
+def _encoder_forward_hook(name: str, module: Any, _args: Any, output: Any) -> Any:
     return crossing_of(name).leave(module, output)
 
 
 def image_encoder_forward_pre_hook(module: Any, input: Any) -> tuple[Any, ...]:
     """From this replica's `(pixel_values, image_grid_thw[, text_img_num])` to the images that this rank encodes."""
-    return _enter("image_encoder", module, input, {})[0]
+    return _encoder_forward_pre_hook("image_encoder", module, input, {})[0]
 
 
 def image_encoder_forward_hook(module: Any, input: Any, output: Any) -> Any:
     """The features of this replica's own images, in order. Averaged gradients equal one process's."""
-    return _leave("image_encoder", module, input, output)
+    return _encoder_forward_hook("image_encoder", module, input, output)
 
 
 def audio_encoder_forward_pre_hook(module: Any, input: Any) -> tuple[Any, ...]:
     """The same for `(input_features, feature_attention_mask)`, with the clips first and time last."""
-    return _enter("audio_encoder", module, input, {})[0]
+    return _encoder_forward_pre_hook("audio_encoder", module, input, {})[0]
 
 
 def audio_encoder_forward_hook(module: Any, input: Any, output: Any) -> Any:
-    return _leave("audio_encoder", module, input, output)
+    return _encoder_forward_hook("audio_encoder", module, input, output)
 
 
 def all_gather_dp_group(
