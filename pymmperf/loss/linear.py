@@ -39,7 +39,8 @@ def linear_cross_entropy(
         hidden: [..., H].
         weight: [V, H].
         labels: [...], already shifted. Each is in [0, V) or equals `ignore_index`.
-        bias: [V].
+        bias: [V]. Or [V, r], with `hidden` [..., H + r]: it then multiplies the last r columns, as LoRA's B does, and
+            trains without the gradient of a frozen `weight`.
         token_weights: [...], a constant weight w for each token (default 1).
         reduction: "sum" is the sum of w * loss. "mean" divides that by the sum of w over labelled tokens, and is
             0 where that sum is 0. "none" is w * loss, shaped like `labels`.

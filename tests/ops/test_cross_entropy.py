@@ -38,6 +38,20 @@ def test_loss_and_gradients_equal_the_reference(backend, options, reduction, dty
     assert all(map(torch.equal, inputs, before))
 
 
+@pytest.mark.parametrize("reduction, workspace_bytes", [("mean", None), ("mean", 6000), ("none", 6000)])
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-6), (torch.bfloat16, 1e-2)], ids=["fp32", "bf16"])
+def test_a_matrix_as_bias_multiplies_the_last_columns(backend, reduction, workspace_bytes, dtype, tolerance):
+    hidden, joined, bias, labels = problem(dtype=dtype)
+    options = {"reduction": reduction, "z_loss": 0.01}
+    loss, of_hidden, of_joined, _ = exact(hidden, joined, torch.zeros_like(bias), labels, **options)
+    actual = loss_and_gradients(
+        linear_cross_entropy, hidden, joined[:, :-3], joined[:, -3:], labels, workspace_bytes=workspace_bytes, **options
+    )
+    assert_all_close(actual, [loss, of_hidden, of_joined[:, :-3], of_joined[:, -3:]], tolerance)
+    with pytest.raises(ValueError, match=r"weight has width 13, and bias has shape \[53, 2\]"):
+        linear_cross_entropy(hidden, joined[:, :-3], labels, bias=joined[:, -2:])
+
+
 @pytest.mark.parametrize("tokens", [(), (1,), (2, 3, 4)])
 def test_any_leading_shape(loss_path, tokens):
     inputs = problem(tokens, ignored=0)

@@ -63,12 +63,14 @@ def check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, is_shard: bo
     _check_beside(hidden, "weight", weight)
     if weight.dim() != 2 or (weight.shape[0] == 0 and not is_shard):
         raise ValueError(f"weight must be [vocabulary > 0, width], got shape {list(weight.shape)}")
-    if hidden.dim() == 0 or hidden.shape[-1] != weight.shape[1]:
-        raise ValueError(f"hidden has shape {list(hidden.shape)}, but weight has width {weight.shape[1]}")
     if bias is not None:
         _check_beside(hidden, "bias", bias)
-        if bias.shape != weight.shape[:1]:
+        if bias.dim() > 2 or bias.shape[:1] != weight.shape[:1]:
             raise ValueError(f"bias has shape {list(bias.shape)}, but weight has {weight.shape[0]} rows")
+    rank = bias.shape[1] if bias is not None and bias.dim() == 2 else 0
+    if hidden.dim() == 0 or hidden.shape[-1] != weight.shape[1] + rank:
+        more = f", and bias has shape {[weight.shape[0], rank]}" if rank else ""
+        raise ValueError(f"hidden has shape {list(hidden.shape)}, but weight has width {weight.shape[1]}{more}")
 
 
 def check_label_dtype(labels: Tensor) -> None:

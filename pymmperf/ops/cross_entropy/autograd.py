@@ -47,8 +47,8 @@ def _in_chunks(
 
 
 def _implementation(*inputs: Any) -> tuple[Tensor, ...]:
-    hidden, weight, _, labels, _, _, _, *settings = inputs
-    if is_small(hidden, weight, labels, Settings(*settings)):
+    hidden, weight, bias, labels, _, _, _, *settings = inputs
+    if (bias is None or bias.dim() == 1) and is_small(hidden, weight, labels, Settings(*settings)):
         with suppress(IndexError):  # The chunk loop says where the bad label is.
             return small_loss(*inputs)
     return _in_chunks(*inputs)

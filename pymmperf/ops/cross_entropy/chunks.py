@@ -1,14 +1,14 @@
 """The chunk loop of the fused loss, shared by every back end."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pymmperf.backend.flag import device_kernels
 from pymmperf.backend.kernels import accumulation_dtype
-from pymmperf.ops.cross_entropy.head import Head, NoHead
+from pymmperf.ops.cross_entropy.head import Head, LowRankHead, NoHead
 from pymmperf.ops.cross_entropy.kernels import FallbackSoftmax, NativeSoftmax, Softmax
 from pymmperf.ops.cross_entropy.shards import VocabularyShard, combine_statistics, statistics_of_nothing
 from pymmperf.ops.cross_entropy.tokens import CountedTokens, counting_bytes, unravel
@@ -108,7 +108,7 @@ def run_chunks(
         if wants_weight and isinstance(head, Head):
             head.add_weight_gradient(logits, states, is_last=(chunk + 1) * chunk_rows >= tokens.count)
         if wants_bias and isinstance(head, Head):
-            head.add_bias_gradient(logits)
+            head.add_bias_gradient(logits, states)
 
     loss = loss if per_token else loss.sum()
     if weight is None or not isinstance(head, Head):
@@ -129,7 +129,7 @@ def logit_columns(hidden: Tensor, weight: Tensor | None) -> int:
 def max_chunk_rows(hidden: Tensor, weight: Tensor | None, tokens: int, settings: Settings) -> int:
     """How many of up to `tokens` fit the budget at once. It depends on the back end, the CPU and the weight."""
     _, head, kernels = _make_components(hidden, weight, None, settings)
-    columns, width = logit_columns(hidden, weight), 0 if weight is None else weight.shape[1]
+    columns, width = logit_columns(hidden, weight), 0 if weight is None else hidden.shape[-1]
     budget, sum_bytes = settings.workspace_bytes, accumulation_dtype(head.dtype).itemsize
     if (logit_bytes := columns * sum_bytes) > budget:
         raise ValueError(f"workspace_bytes={budget} is less than the {logit_bytes} bytes of one token's logits")
@@ -154,7 +154,8 @@ def _make_components(
         kernels = NativeSoftmax(settings.softcap, native)
     if weight is None:
         return workspace, NoHead(hidden.dtype), kernels
-    return workspace, Head(weight, bias, settings.operand_dtype, workspace, settings.workspace_bytes // 8), kernels
+    kind: Any = LowRankHead if bias is not None and bias.dim() == 2 else Head
+    return workspace, kind(weight, bias, settings.operand_dtype, workspace, settings.workspace_bytes // 8), kernels
 
 
 def _or_zeros(gradient: Tensor | None, parameter: Tensor) -> Tensor:

@@ -123,10 +123,38 @@ class Head:
             total = self._workspace.allocate(weight.shape, weight.dtype).copy_(total)
         self.weight_gradient = total
 
-    def add_bias_gradient(self, logit_gradient: Tensor) -> None:
+    def add_bias_gradient(self, logit_gradient: Tensor, hidden: Tensor) -> None:
         if self.bias_gradient is None:
             self.bias_gradient = logit_gradient.new_zeros(len(self._weight), dtype=self._sum_dtype)
         self.bias_gradient += logit_gradient.sum(0)
+
+
+class LowRankHead(Head):
+    """For a bias [V, r], which multiplies the last r columns of the hidden states.
+
+    Joined to the weight, it would cost a copy of that, and the whole gradient of a weight that is usually frozen.
+    """
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor, operand_dtype: torch.dtype, workspace: Workspace, tile_bytes: int
+    ) -> None:
+        super().__init__(weight, None, operand_dtype, workspace, tile_bytes)
+        self._factor, self._width = self.as_operand("bias", bias), weight.shape[1]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return super().logits(hidden[:, : self._width]).addmm_(hidden[:, self._width :], self._factor.T)
+
+    def hidden_gradient(self, logit_gradient: Tensor, dtype: torch.dtype) -> Tensor:
+        parts = super().hidden_gradient(logit_gradient, dtype), torch.mm(logit_gradient, self._factor).to(dtype)
+        return torch.cat(parts, 1)
+
+    def add_weight_gradient(self, logit_gradient: Tensor, hidden: Tensor, is_last: bool) -> None:
+        super().add_weight_gradient(logit_gradient, hidden[:, : self._width], is_last)
+
+    def add_bias_gradient(self, logit_gradient: Tensor, hidden: Tensor) -> None:
+        if self.bias_gradient is None:
+            self.bias_gradient = torch.zeros_like(self._factor, dtype=self._sum_dtype)
+        self.bias_gradient += torch.mm(logit_gradient.T, hidden[:, self._width :])
 
 
 class NoHead:
