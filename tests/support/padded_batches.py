@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from pymmperf.integrations.transformers import tokens
 from tests.support.stock_models import make_batch
 
-_FILLS = {"input_ids": 0, "labels": -100, "attention_mask": 0, "mm_token_type_ids": 0}
+_FILLS = {"input_ids": 0, "labels": -100, "attention_mask": 0, "mm_token_type_ids": 0, "token_type_ids": 0}
 
 # Each step lists the samples of four ranks. One sample is far longer than the rest, and some ranks have no media.
 UNEVEN = [

@@ -1,6 +1,7 @@
 """A tiny model of every family, and batches for it."""
 
 import copy
+import inspect
 from functools import cache
 
 import torch
@@ -69,6 +70,15 @@ _OMNI3_AUDIO = {**_OMNI["audio_config"], "n_window": 50, "n_window_infer": 200, 
 _GLM = {"text_config": _MROPE, "vision_config": {**_MERGED, "image_size": 8, "temporal_patch_size": 2}, **_TOKENS}
 _GLM |= {"video_start_token_id": VIDEO_START, "video_end_token_id": VIDEO_END}
 _GLM_MOE = {**_MROPE, "head_dim": 16, "moe_intermediate_size": 8, "n_routed_experts": 2, "num_experts_per_tok": 2}
+_SIGLIP = {**_TILES, "vision_use_head": False}
+_GEMMA4 = {**_GEMMA, "num_hidden_layers": 4, "layer_types": _GEMMA["layer_types"] * 2, "num_kv_shared_layers": 2}
+_GEMMA4 |= {"global_head_dim": 16, "hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": VOCABULARY}
+_GEMMA4 |= {"use_bidirectional_attention": "vision", "pad_token_id": 0, "rms_norm_eps": 0.01, "initializer_range": 0.1}
+_GEMMA4_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 4, "patch_size": 2}
+_GEMMA4_VISION |= {"num_attention_heads": 2, "num_key_value_heads": 2, "pooling_kernel_size": 2}
+_GEMMA4_VISION |= {"position_embedding_size": 8, "initializer_range": 0.2}
+_GEMMA4_AUDIO = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 8}
+_GEMMA4_AUDIO |= {"subsampling_conv_channels": [MELS, 4], "initializer_range": 0.2}
 _CONFIGS = {
     "qwen2_vl": (
         "Qwen2VLForConditionalGeneration",
@@ -99,6 +109,15 @@ _CONFIGS = {
     ),
     "glm4v": ("Glm4vForConditionalGeneration", _GLM),
     "glm4v_moe": ("Glm4vMoeForConditionalGeneration", {**_GLM, "text_config": _GLM_MOE}),
+    "gemma3_vl": (  # An image is longer than the window.
+        "Gemma3ForConditionalGeneration",
+        {"text_config": _GEMMA, "vision_config": _SIGLIP, "mm_tokens_per_image": 16, "image_token_index": IMAGE},
+    ),
+    "gemma4": (
+        "Gemma4ForConditionalGeneration",
+        {"text_config": _GEMMA4, "vision_config": _GEMMA4_VISION, "audio_config": _GEMMA4_AUDIO}
+        | {"image_token_id": IMAGE, "video_token_id": VIDEO, "audio_token_id": AUDIO},
+    ),
     "internvl": ("InternVLForConditionalGeneration", _tiled("qwen2")),
     "internvl_inner": ("InternVLForConditionalGeneration", _tiled("qwen2", vision_feature_layer=-2)),
     "llava": ("LlavaForConditionalGeneration", _tiled("llama")),
@@ -135,6 +154,7 @@ MODELS = {
 }
 QWEN_VL = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "omni")
 TOKENS_PER_TILE = {"internvl": 4, "internvl_inner": 4, "llava": 16, "llava_siglip": 16, "smolvlm": 4, "idefics3": 4}
+TOKENS_PER_TILE |= {"gemma3_vl": 16}
 _GLM_VL = ("glm4v", "glm4v_moe")
 _TIME_STAMPED = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", *_GLM_VL)  # Text lies between a video's slices.
 _WITH_GRIDS = {*QWEN_VL, *_TIME_STAMPED, "omni3"}
@@ -149,7 +169,10 @@ _CLIPS = {"omni": [(21, 5), (8, 2), (13, 3), (6, 1)], "omni3": [(210, 28), (100,
 def _built(name, changes):
     torch.manual_seed(0)
     kind, config = MODELS[name]
-    return kind(kind.config_class(**copy.deepcopy(config) | dict(changes))).train()
+    model = kind(kind.config_class(**copy.deepcopy(config) | dict(changes))).train()
+    if name == "gemma3_vl":  # It starts at zero, which would hide the encoder.
+        torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.3)
+    return model
 
 
 def tiny(name, **changes):
@@ -182,6 +205,9 @@ def make_batch(name, seed, images=0, videos=0, clips=0, words=5):
         width = _CLIPS[name][0][0] + 3
         batch["input_features"] = normal(clips, MELS, width)
         batch["feature_attention_mask"] = (torch.arange(width) < frames[:, None]).int()
+    if name == "gemma4":
+        runs, batch = _gemma4_media(normal, images, videos, clips)
+        ids += [token for run in runs for token in run + text(1)]
     if name in _GLM_VL and videos:
         images = 0  # The stock model cannot take both in one batch.
     kinds = (
@@ -203,11 +229,38 @@ def make_batch(name, seed, images=0, videos=0, clips=0, words=5):
         batch |= {"attention_mask": torch.ones_like(ids)} | (
             {"video_second_per_grid": torch.ones(videos)} if videos else {}
         )
-    elif name in _WITH_GRIDS and not IS_4:
+    elif name == "gemma3_vl":
+        batch["token_type_ids"] = (ids == IMAGE).long()
+    elif name == "gemma4" or (name in _WITH_GRIDS and not IS_4):
         batch["mm_token_type_ids"] = ((ids == IMAGE) + 2 * (ids == VIDEO)).int()
     if name in _GLM_VL:
         ids = ids.masked_fill(ids == VIDEO, IMAGE)
     return {**batch, "input_ids": ids, "labels": ids.masked_fill(ids >= WORDS, -100)}
+
+
+def _gemma4_media(normal, images, videos, clips):
+    """Return each item's placeholders, and the batch's fields."""
+    runs, batch = [], {}
+    kinds = (IMAGE, [(6, 4), (2, 4), (4, 8), (2, 2)][:images], "pixel_values", "image_position_ids")
+    for token, grids, pixels, positions in (
+        kinds,
+        (VIDEO, [(4, 4)] * 2 * videos, "pixel_values_videos", "video_position_ids"),
+    ):
+        if grids:
+            runs += [[token] * (height * width // 4) for height, width in grids]
+            batch[pixels], batch[positions] = normal(len(grids), 32, 12), torch.full((len(grids), 32, 2), -1)
+            for own, grid in zip(batch[positions], grids, strict=True):
+                own[: grid[0] * grid[1]] = torch.cartesian_prod(*map(torch.arange, grid))
+    if videos and "num_frames_per_video" in inspect.signature(MODELS["gemma4"][0].forward).parameters:
+        batch["num_frames_per_video"] = torch.full((videos,), 2)
+    elif videos:
+        batch |= {key: batch[key].unflatten(0, (videos, 2)) for key in ("pixel_values_videos", "video_position_ids")}
+    if clips:
+        frames, width = torch.tensor([9, 21, 14, 6][:clips]), 10 if clips == 1 else 23
+        runs += [[AUDIO] * -(-length // 4) for length in frames.tolist()]
+        batch["input_features"] = normal(clips, width, MELS)
+        batch["input_features_mask"] = torch.arange(width) < frames[:, None]
+    return runs, batch
 
 
 def shard_by_block(model, **options):

@@ -1,7 +1,10 @@
-"""Causal attention within each document of a packed sequence, whose earlier tokens may be on other ranks."""
+"""Causal attention within each document of a packed sequence, whose earlier tokens may be on other ranks.
+
+Blocks inside a document, such as Gemma's images, may also attend both ways.
+"""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -29,6 +32,17 @@ class Attend(Protocol):
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, /, **bounds: Any) -> Tensor: ...
 
 
+class _TwoWay(NamedTuple):
+    """What one call's queries see beside the keys of causal attention."""
+
+    reach: Tensor
+    """[rows, queries, 2]: how many tokens behind it and ahead of it each query sees in any case."""
+    keys_ahead: int
+    """The keys that follow the last query."""
+    place: int
+    """That of the first query in the packed sequence. Layers with one window share the masks of a place."""
+
+
 class DocumentAttention:
     """The attention of all layers in one call of a decoder. It plans on the host, and makes no host sync."""
 
@@ -40,42 +54,58 @@ class DocumentAttention:
         self.exchanges = 0
         """Of keys and values, so far."""
 
-    def __call__(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
+    def __call__(
+        self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, window: int | None, reach: Tensor | None = None
+    ) -> Tensor:
         """From [1, heads, packed, dim] to [1, packed, heads, dim]. In a call with cuts, it makes one all-to-all.
 
         Args:
             window: the most keys that a token attends to, its own included.
+            reach: [packed, 2], how many tokens of its block each one sees behind it and ahead of it, whatever the
+                window. It must be the same in all layers with one window. FlashAttention cannot take it.
         """
         layout = self._layout
         # Under autocast, the rotary tables leave queries and keys in fp32, and attention would round them anyway.
         query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
         if not layout.cuts:
-            return _join(self._attend_first(attend, query, key, value, window))[None]
+            return _join(self._attend_first(attend, query, key, value, window, reach))[None]
         keys, first = layout.key_exchange(window), int(layout.first_lengths.sum())
         held = [key, value] if layout.tokens else [key[:0], value[:0]]
         arriving = keys.plan.dispatch(held, [keys.lengths] * 2, async_op=True)
         self.exchanges += 1
         query, later_query = query.split([first, len(query) - first])
-        outputs = self._attend_first(attend, query, key[:first], value[:first], window) if first else []
+        outputs = self._attend_first(attend, query, key[:first], value[:first], window, reach) if first else []
         key, value = arriving.wait()
         if len(later_query):
-            outputs += self._attend_later(attend, later_query, key, value, keys, window)
+            outputs += self._attend_later(attend, later_query, key, value, keys, window, reach)
         else:  # These are empty, but they bring this rank into the exchange of the gradients.
             outputs += [x.reshape(0, *outputs[0].shape[1:]).to(outputs[0].dtype) for x in (key, value)]
         return _join(outputs)[None]
 
     def _attend_first(
-        self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, window: int | None
+        self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, window: int | None, reach: Tensor | None
     ) -> list[Tensor]:
         if self._kernel == "flash":
             lengths = self._layout.first_lengths
             return [self._attend_varlen(attend, query, key, value, lengths, lengths)]
+        two_ways = iter(self._two_way_by_bucket(reach, window))
 
         def attend_rows(*rows: Tensor) -> Tensor:
             q, k, v = (x.transpose(1, 2) for x in rows)
-            return self._attend_masked(attend, q, k, v, window)
+            return self._attend_masked(attend, q, k, v, window, next(two_ways))
 
         return self._by_bucket(attend_rows, query, key, value)
+
+    def _two_way_by_bucket(self, reach: Tensor | None, window: int | None) -> list[_TwoWay | None]:
+        if reach is None:
+            return [None] * len(self._buckets)
+        if (name := ("two-way", window)) not in self._shared:
+            self._shared[name], piece, place = [], 0, 0
+            for lengths in self._buckets:
+                own, has_block = reach[place : place + lengths.sum()], self._layout.has_block[piece:][: len(lengths)]
+                self._shared[name].append(_TwoWay(pad_segments(own, lengths), 0, place) if has_block.any() else None)
+                piece, place = piece + len(lengths), place + len(own)
+        return self._shared[name]
 
     @run_eagerly
     def by_document(self, causal: Callable[[Tensor], Tensor], hidden: Tensor, at_once: bool = False) -> Tensor:
@@ -101,7 +131,14 @@ class DocumentAttention:
         return outputs
 
     def _attend_later(
-        self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, keys: KeyExchange, window: int | None
+        self,
+        attend: Attend,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        keys: KeyExchange,
+        window: int | None,
+        reach: Tensor | None,
     ) -> list[Tensor]:
         lengths, outputs = self._layout.later_lengths, []
         if self._kernel == "flash":
@@ -109,23 +146,38 @@ class DocumentAttention:
                 key, value = (take_segments(x, keys.key_starts, keys.key_lengths) for x in (key, value))
             return [self._attend_varlen(attend, query, key, value, lengths, keys.key_lengths)]
         pieces = zip(query.split(lengths.tolist()), keys.key_starts.tolist(), keys.key_lengths.tolist(), strict=True)
-        for piece, start, count in pieces:
+        place = int(self._layout.first_lengths.sum())
+        for index, (piece, start, count) in enumerate(pieces):
+            two_way = None
+            if reach is not None and self._layout.has_block[len(self._layout.first_lengths) + index]:
+                two_way = _TwoWay(reach[None, place : place + len(piece)], int(keys.keys_ahead[index]), place)
+            place += len(piece)
             q, k, v = (x.transpose(0, 1) for x in (piece, key.narrow(0, start, count), value.narrow(0, start, count)))
             # Each group of heads becomes a row of the batch. transformers would copy the keys for every head.
             q = q.unflatten(0, (len(k), -1))
             k, v = (x[:, None].expand(-1, q.shape[1], -1, -1) for x in (k, v))
-            outputs.append(self._attend_masked(attend, q, k, v, window).transpose(0, 1).flatten(1, 2))
+            outputs.append(self._attend_masked(attend, q, k, v, window, two_way).transpose(0, 1).flatten(1, 2))
         return outputs
 
-    def _attend_masked(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
-        """The queries are the last of the keys. A mask saves no work, so a long run of them goes window by window."""
+    def _attend_masked(
+        self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, window: int | None, two_way: _TwoWay | None
+    ) -> Tensor:
+        """The queries are the last of the keys, but for any that `two_way` puts ahead of them.
+
+        A mask saves no work, so a long run of queries goes window by window.
+        """
         queries, keys = query.shape[2], key.shape[2]
         if window is None or queries <= 2 * (block := max(window, _MIN_BLOCK)):
-            return attend(query, key, value, self._mask(queries, keys, window, value))
-        outputs, stop = [], keys - queries
-        for part in query.split(block, dim=2):
-            seen = slice(max(stop - window + 1, 0), stop := stop + part.shape[2])
-            outputs.append(self._attend_masked(attend, part, key[:, :, seen], value[:, :, seen], window))
+            if two_way is None:
+                return attend(query, key, value, self._mask(queries, keys, window, value))
+            return attend(query, key, value, self._two_way_mask(two_way, keys, window, value))
+        ahead, margin = (0, 0) if two_way is None else (two_way.keys_ahead, self._layout.longest_block - 1)
+        outputs, first = [], keys - ahead - queries
+        for start, part in zip(range(0, queries, block), query.split(block, dim=2), strict=True):
+            stop = start + part.shape[2]
+            seen = slice(max(first + start - max(window - 1, margin), 0), min(first + stop + margin, keys))
+            own = two_way and _TwoWay(two_way.reach[:, start:stop], seen.stop - first - stop, two_way.place + start)
+            outputs.append(self._attend_masked(attend, part, key[:, :, seen], value[:, :, seen], window, own))
         return torch.cat(outputs, dim=1)
 
     def _attend_varlen(
@@ -154,6 +206,18 @@ class DocumentAttention:
                 mask = (mask if window is None else mask + hidden.tril(keys - queries - window))[None, None]
                 # On an NPU, transformers would make a boolean copy in every layer.
                 self._shared[name] = mask == 0 if self._kernel == "sdpa" and like.device.type == "npu" else mask
+        return self._shared[name]
+
+    def _two_way_mask(self, two_way: _TwoWay, keys: int, window: int | None, like: Tensor) -> Tensor:
+        """[rows, 1, queries, keys]. Each query sees one run of keys."""
+        if (name := ("two-way", two_way.place, window, like.dtype, like.device)) not in self._shared:
+            behind, ahead = two_way.reach.to(like.device)[:, None].split(1, dim=-1)
+            columns = torch.arange(keys, device=like.device)
+            own = columns[: keys - two_way.keys_ahead][-behind.shape[2] :, None]
+            mask = (columns <= own + ahead) & (columns >= own - behind.clamp(min=(window or keys) - 1))
+            if self._kernel != "sdpa" or like.device.type != "npu":  # SDPA would make this copy in every layer.
+                mask = like.new_zeros(mask.shape).masked_fill_(~mask, torch.finfo(like.dtype).min)
+            self._shared[name] = mask
         return self._shared[name]
 
 

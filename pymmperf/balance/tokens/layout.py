@@ -20,6 +20,7 @@ from pymmperf.ops.segments.copy import copy_segments
 
 DUMMY_TOKENS = 2
 """A rank with no tokens runs this many, since DDP and FSDP2 wait for every layer. One would make layers recompile."""
+_NO_BLOCKS = np.zeros((0, 2), dtype=np.int64)
 
 
 class DecoderCost(NamedTuple):
@@ -46,22 +47,27 @@ class RankBatch(NamedTuple):
     row_length: int
     lengths: IntArray
     """[documents]: the real tokens of each, and never 0."""
+    blocks: IntArray = _NO_BLOCKS
+    """[blocks, 2]: the start and the stop, among the real tokens, of each run that may attend both ways."""
 
     @classmethod
-    def of(cls, documents: Documents, node: int = 0) -> "RankBatch":
-        lengths = np.diff(np.searchsorted(np.flatnonzero(documents.is_real), documents.bounds))
-        return cls(node, documents.is_real.shape[0], documents.is_real.shape[1], lengths[lengths > 0])
+    def of(cls, documents: Documents, node: int = 0, blocks: IntArray = _NO_BLOCKS) -> "RankBatch":
+        """`blocks` count the padding too, as the bounds of `documents` do."""
+        real, (rows, row_length) = np.flatnonzero(documents.is_real), documents.is_real.shape
+        lengths = np.diff(np.searchsorted(real, documents.bounds))
+        return cls(node, rows, row_length, lengths[lengths > 0], np.searchsorted(real, blocks))
 
     @classmethod
     def from_sizes(cls, sizes: IntArray) -> "RankBatch":
-        return cls(int(sizes[0]), int(sizes[1]), int(sizes[2]), sizes[3:])
+        node, rows, row_length, count = sizes[:4].tolist()
+        return cls(node, rows, row_length, sizes[4 : 4 + count], sizes[4 + count :].reshape(-1, 2))
 
     def as_sizes(self) -> IntArray:
-        return np.append(self[:3], self.lengths)
+        return np.concatenate([[*self[:3], len(self.lengths)], self.lengths, self.blocks.ravel()])
 
 
 class KeyExchange(NamedTuple):
-    """Gives each piece that does not begin its document all the keys that it attends to, its own included."""
+    """Gives each later piece all the keys that it attends to, its own included."""
 
     plan: ExchangePlan
     lengths: IntArray
@@ -69,12 +75,15 @@ class KeyExchange(NamedTuple):
     key_starts: IntArray
     """For each such piece of this rank, where its keys begin in the result."""
     key_lengths: IntArray
+    keys_ahead: IntArray
+    """How many of those keys follow the piece, which they do if it ends inside a block that attends both ways."""
 
 
 class TokenLayout:
     """Where each token of a call runs. All ranks of `group` build it from the same `batches`, with no collective.
 
     A rank's packed sequence holds first the pieces that begin a document, longest first, and then the later pieces.
+    A first piece that ends inside a block needs other ranks' keys, so it counts as a later one.
 
     Args:
         batches: one for each rank.
@@ -89,12 +98,14 @@ class TokenLayout:
         owners = np.repeat(np.arange(len(batches)), [len(batch.lengths) for batch in batches])
         nodes = np.unique([batch.node for batch in batches], return_inverse=True)[1]
         plan = self._plan = plan_tokens(lengths, owners, len(batches), nodes=nodes, **cost._asdict())
-        self.lengths, is_later = plan.stops - plan.starts, plan.starts > 0
+        self.lengths = plan.stops - plan.starts
+        has_block, self._behind, self._ahead = _block_overlaps(batches, self.lengths)
+        is_later = self._is_later = (plan.starts > 0) | (self._ahead > 0)
         self.exchange = ExchangePlan(owners[plan.documents], plan.ranks, group, order=[-self.lengths, is_later])
         self._key_exchanges: dict[int | None, KeyExchange] = {}
 
         self.cuts, self.tokens_moved = (
-            int(is_later.sum()),
+            int((plan.starts > 0).sum()),
             int(self.lengths[owners[plan.documents] != plan.ranks].sum()),
         )
         own = self.exchange.received
@@ -103,6 +114,9 @@ class TokenLayout:
         self.first_lengths = self.lengths[own[~is_later[own]]] if len(own) else np.array([DUMMY_TOKENS])
         """The pieces that attend only to themselves."""
         self.later_lengths = self.lengths[own[is_later[own]]]
+        self.has_block = has_block[own] if len(own) else np.array([False])
+        """For each first piece and then each later one, whether some of its tokens may attend both ways."""
+        self.longest_block = max(int(np.diff(batch.blocks).max(initial=0)) for batch in batches)
         self.is_stock = not self.tokens_moved and bool(is_real.all()) and len(own) == len(is_real)
         """Whether no rank exchanges anything, and each of this rank's rows is one document with no padding."""
 
@@ -141,8 +155,9 @@ class TokenLayout:
         plan, own = self._plan, self.exchange.received
         begins = starts_of(self.lengths)
         ends = begins + self.lengths
-        key_begins = begins - (plan.starts if window is None else np.minimum(plan.starts, window - 1))
-        edges = np.union1d(np.append(begins, key_begins), ends)
+        behind = plan.starts if window is None else np.maximum(np.minimum(plan.starts, window - 1), self._behind)
+        key_begins, key_ends = begins - behind, ends + self._ahead
+        edges = np.union1d(np.append(begins, key_begins), np.append(ends, key_ends))
         lengths, holders = np.diff(edges), plan.ranks[np.searchsorted(begins, edges[:-1], side="right") - 1]
 
         def items_between(starts: IntArray, stops: IntArray) -> tuple[IntArray, IntArray]:
@@ -150,18 +165,18 @@ class TokenLayout:
             counts = np.searchsorted(edges, stops) - firsts
             return np.arange(counts.sum()) + np.repeat(firsts - starts_of(counts), counts), counts
 
-        later = np.flatnonzero(plan.starts > 0)
-        needed, counts = items_between(key_begins[later], ends[later])
+        later = np.flatnonzero(self._is_later)
+        needed, counts = items_between(key_begins[later], key_ends[later])
         # Two pieces of a document on one rank share the keys that precede both.
         targets, items = np.divmod(
             np.unique(np.repeat(plan.ranks[later], counts) * len(lengths) + needed), len(lengths)
         )
         held, wanted = items_between(begins[own], ends[own])[0], items[targets == self._group.rank()]
         transfers = Transfers(items, holders[items], targets, held, wanted, self._group)
-        own = own[plan.starts[own] > 0]
+        own = own[self._is_later[own]]
         key_starts = starts_of(lengths[wanted])[positions_of(np.searchsorted(edges, key_begins[own]), wanted)]
         exchange = ExchangePlan.from_transfers(len(lengths), transfers)
-        return KeyExchange(exchange, lengths, key_starts, ends[own] - key_begins[own])
+        return KeyExchange(exchange, lengths, key_starts, key_ends[own] - key_begins[own], self._ahead[own])
 
     def report(self) -> TokenReport:
         """The bytes are those of the exchanges so far."""
@@ -183,3 +198,13 @@ class TokenLayout:
             padding_dropped=int(padding.sum()),
             cuts=self.cuts,
         )
+
+
+def _block_overlaps(batches: Sequence[RankBatch], lengths: IntArray) -> tuple[np.ndarray, IntArray, IntArray]:
+    """For each piece: whether it overlaps a block, and how far such blocks stick out before it and after it."""
+    offsets = starts_of(np.array([batch.lengths.sum() for batch in batches]))
+    starts, stops = np.concatenate([batch.blocks + offset for batch, offset in zip(batches, offsets, strict=True)]).T
+    begins, ends = starts_of(lengths), np.cumsum(lengths)
+    first, beyond = np.searchsorted(stops, begins, side="right"), np.searchsorted(starts, ends)
+    behind = begins - np.append(starts, lengths.sum())[first]
+    return beyond > first, np.maximum(behind, 0), np.maximum(np.append(0, stops)[beyond] - ends, 0)

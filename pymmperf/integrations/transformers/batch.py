@@ -69,13 +69,14 @@ def present_modalities(tower: Tower, inputs: dict[str, Any], host: Mapping[str, 
 
     Also tidies `inputs`: data loses extra leading dims, and empty data, which the stock model refuses, is removed.
     """
-    found, dims = [], tower.blank[tower.modalities[0].data].dim()
+    found, blank_dims = [], tower.blank[tower.modalities[0].data].dim()
     for modality in tower.modalities:
         if (data := inputs.get(modality.data)) is None:
             continue
         check_tensor(modality.data, data)
         if inputs.get("mm_encoder_outputs") is not None and modality.data.startswith("pixel_values"):
             raise ValueError(f"the batch has both {modality.data} and mm_encoder_outputs")
+        dims = modality.max_dims or blank_dims
         data = data.flatten(0, data.dim() - dims) if data.dim() > dims else data
         features = _count_features(modality, data, host)
         if features is not None and modality.token_id is not None and "input_ids" in host:

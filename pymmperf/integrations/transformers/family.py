@@ -33,6 +33,8 @@ class Modality:
     can_move: Callable[[Tensor, Any], bool] | None = None
     """From the same two: whether each item's features are the same beside any other items. If that fails on one rank,
     every rank encodes its own items in that call."""
+    max_dims: int | None = None
+    """Leading dims of the data beyond this many are flattened. The default is the number that the blank has."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.data, str):
@@ -74,7 +76,8 @@ class Tower:
     uniform_dims: int = 0
     """Ranks can trade items only if this many last dims of their data are equal; else each encodes its own."""
     unused: Sequence[str] = ()
-    """Modules that never get a gradient. They are given zeros, since default DDP waits for every parameter."""
+    """Modules that never get a gradient, and are given zeros for DDP's sake. They are found without this list, except
+    under FSDP1 and under reentrant checkpointing other than transformers' own."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.spec, EncoderSpec):
@@ -129,6 +132,14 @@ class ModelFamily:
     after_towers: Sequence[str] = ()
     """Modules that the model calls between its towers and its decoder. Dummy calls are made before them, since FSDP2
     needs one order of modules on all ranks."""
+    makes_masks: bool = False
+    """The model makes the decoder's masks before there is a cache, so positions separate documents even with one."""
+    two_way_tokens: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """An argument with token types -> the types whose runs may attend both ways. It needs `makes_masks`: the masks, by
+    layer type, tell in which layers they do."""
+    token_inputs: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """An argument [rows, tokens, ...] that the model makes for the decoder, in the embeddings' dtype -> its other
+    sizes. It travels with the tokens."""
 
     def __post_init__(self) -> None:
         _check_list("towers", self.towers, Tower)
@@ -138,8 +149,14 @@ class ModelFamily:
             raise ValueError(
                 "balance_tokens with marked_rows needs marked_layers, for the ranks that have no such rows"
             )
+        if self.two_way_tokens and not self.makes_masks:
+            raise ValueError("two_way_tokens needs makes_masks=True, since the model's masks show how far they attend")
         if self.softcap is not None and not self.trust_head:
             raise ValueError("softcap needs trust_head=True: a trial call cannot tell a soft cap from other changes")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Models that an earlier release has pickled lack the later fields."""
+        vars(self).update(vars(ModelFamily()), **state)
 
 
 def _check_list(name: str, values: Any, kind: type) -> None:

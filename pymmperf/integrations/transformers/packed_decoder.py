@@ -19,13 +19,14 @@ from pymmperf.integrations.transformers import attention
 from pymmperf.integrations.transformers.batch import CACHES
 from pymmperf.integrations.transformers.family import ModelFamily
 from pymmperf.integrations.transformers.padding import Tokens
+from pymmperf.integrations.transformers.two_way import read_reach
 
 if TYPE_CHECKING:
     from pymmperf.integrations.transformers.tokens import TokenBalancer
 
 # These describe the owner's batch, and not the packed row.
 _BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
-_LAYOUT_KEYWORDS = ("input_ids", "cache_position", *_BOUNDS, *CACHES)
+_LAYOUT_KEYWORDS = ("input_ids", "cache_position", "logits_to_keep", *_BOUNDS, *CACHES)
 
 
 class CallFormat(NamedTuple):
@@ -71,6 +72,7 @@ class PackedDecoder:
         self._marked_rows = family.marked_rows if has_media else {}
         self.attention = DocumentAttention(layout, call_format.kernel)
         self._is_blind: Tensor | None = None
+        self._reach: Tensor | None = None
         self._trains_embeddings, self._has_attended = trains_embeddings, False
         self._windows: list[int | None] = []
         self.watches_padding = True
@@ -121,9 +123,11 @@ class PackedDecoder:
                 values[1:] = [x.detach() for x in values[1:]]
                 if self._trains_embeddings and torch.is_grad_enabled() and not hidden.requires_grad:
                     values[0] = hidden.detach().requires_grad_()
-            hidden, *rows, positions = self._send(values, kwargs.get("position_ids"))
+            values += [kwargs[name] for name in self._family.token_inputs]
+            hidden, *rows, positions = self._send(values, kwargs.get("position_ids"), kwargs.get("attention_mask"))
 
         packed = {name: x for name, x in kwargs.items() if name not in _LAYOUT_KEYWORDS}
+        packed |= {name: rows.pop() for name in reversed(list(self._family.token_inputs))}
         count = self._family.marked_layers
         for index, (name, mask_name) in enumerate(self._marked_rows.items()):
             packed[name] = [x.squeeze(0) for x in rows[index * count : (index + 1) * count]]
@@ -149,7 +153,7 @@ class PackedDecoder:
             )
         return [zeros.masked_scatter(mask[..., None].to(hidden.device), x.to(hidden)) for x in given]
 
-    def _send(self, values: list[Tensor], positions: Tensor | None) -> list[Tensor]:
+    def _send(self, values: list[Tensor], positions: Tensor | None, masks: Any) -> list[Tensor]:
         """Return the packed values, and then the positions as [1, packed, axes]."""
         (rows, tokens), axes, device = self._tokens.is_blind.shape, self._family.position_axes, values[0].device
         positions = torch.arange(tokens, device=device)[None] if positions is None else positions
@@ -158,7 +162,10 @@ class PackedDecoder:
         tensors = [*values, positions.movedim(0, 2).to(device, torch.float32 if axes > 1 else torch.int64)]
         if self._has_blind_tokens:
             tensors.append(torch.from_numpy(self._tokens.is_blind).to(device, non_blocking=True))
+        if self._layout.longest_block:
+            tensors.append(read_reach(masks, self._tokens.blocks, (rows, tokens), device))
         packed = self._layout.dispatch(tensors)
+        self._reach = packed.pop()[0] if self._layout.longest_block else None
         self._is_blind = packed.pop()[:, None, :, None] if self._has_blind_tokens else None
         return packed
 
@@ -173,7 +180,8 @@ class PackedDecoder:
         with profiled("tokens.attention"):
             window = self._window(options.get("sliding_window"), query.device)
             self._windows.append(window)
-            return self.attention(partial(stock, **options), query, key, value, window)
+            reach = None if self._reach is None else self._reach[:, int(window is not None)]
+            return self.attention(partial(stock, **options), query, key, value, window, reach)
 
     def _window(self, window: int | None, device: torch.device) -> int | None:
         """transformers' FlashAttention for NPUs ignores windows, and so it needs all the earlier keys."""
@@ -221,7 +229,8 @@ class PackedDecoder:
                 return False  # Only a call that has succeeded shows what the other ranks will send.
             if layout.exchange.started == 0:
                 count = 1 + len(self._marked_rows) * self._family.marked_layers
-                self._send([nans(*self._tokens.is_blind.shape, width)] * count, None)
+                shapes = [*[(width,)] * count, *self._family.token_inputs.values()]
+                self._send([nans(*self._tokens.is_blind.shape, *shape) for shape in shapes], None, None)
             modules = attention.attention_modules(self._decoder)
             windows = self._balancer.seen_windows or [self._window(sliding_window_of(x), device) for x in modules]
             for module, window in (

@@ -10,6 +10,8 @@ from torch import Tensor
 from pymmperf.balance.tokens.attention import Kernel
 from pymmperf.context_parallel.documents import BoolArray, Documents, find_documents
 from pymmperf.integrations.transformers.batch import keeps_all_logits, text_name
+from pymmperf.integrations.transformers.two_way import runs_of
+from pymmperf.ops.checks import IntArray
 
 
 class NeedsStockDecoder(Exception):
@@ -22,6 +24,8 @@ class Tokens(NamedTuple):
     documents: Documents
     is_blind: BoolArray
     """[rows, tokens]: padding that predicts a label. It attends to nothing, and runs as a document of its own."""
+    blocks: IntArray
+    """[blocks, 2]: the start and the stop, among the flattened tokens, of each run that may attend both ways."""
 
 
 def next_token_labels(batch: Mapping[str, Any]) -> Tensor | None:
@@ -36,7 +40,13 @@ def next_token_labels(batch: Mapping[str, Any]) -> Tensor | None:
 
 
 def find_tokens(
-    batch: Mapping[str, Any], kernel: Kernel, *, has_cache: bool, window: int | None, is_recurrent: bool
+    batch: Mapping[str, Any],
+    kernel: Kernel,
+    *,
+    has_cache: bool,
+    window: int | None,
+    is_recurrent: bool,
+    is_two_way: BoolArray,
 ) -> Tokens:
     """Follow the stock attention, even where it lets a packed row's documents see each other.
 
@@ -44,6 +54,7 @@ def find_tokens(
         batch: with its small fields on the host. A 4-D mask is checked on its device, which is a host sync.
         window: the smallest sliding window of any layer.
         is_recurrent: whether some layers mix tokens outside attention.
+        is_two_way: [rows, tokens], the tokens whose runs may attend both ways.
 
     Raises:
         NeedsStockDecoder: if no list of documents gives the stock result.
@@ -64,19 +75,33 @@ def find_tokens(
     # A 4-D mask replaces the window. In a 2-D one, holes count towards it, except for FlashAttention.
     if window is not None and kernel != "flash" and ((spans > window) & (is_dense | (spans > lengths))).any():
         raise NeedsStockDecoder("the attention_mask changes the sliding window")
+    is_packed = len(lengths) > is_real.any(1).sum()
+    # A 4-D mask replaces the model's own, and FlashAttention takes none.
+    blocks = _real_blocks(is_two_way & (not is_dense and kernel != "flash"), is_real)
+    if len(blocks) and is_packed:
+        raise NeedsStockDecoder("packed rows hold images whose tokens attend both ways")
+
     is_leading = ~np.logical_or.accumulate(is_real, axis=1)
     if is_recurrent:
         if is_dense or (spans > lengths).any():
             raise NeedsStockDecoder("the attention_mask is 4-D or has holes, and some layers carry a state across it")
         if len(is_real) == 1 and is_leading.any() and is_real.any():  # Releases differ in whether they mask this.
             raise NeedsStockDecoder("a single row is padded on the left, and some layers carry a state across that")
-        if len(lengths) > is_real.any(1).sum() and not _has_bounds_for_kernels(batch, bounds):
+        if is_packed and not _has_bounds_for_kernels(batch, bounds):
             raise NeedsStockDecoder(
                 "the rows are packed, and some layers carry their state from one document to the next; "
                 "to keep them apart, pass cu_seq_lens_q and seq_idx, as DataCollatorWithFlattening can"
             )
     labels = next_token_labels(batch)
-    if labels is not None and not keeps_all_logits(batch) and not is_real.all():
+    if (
+        labels is not None
+        and isinstance(kept := batch.get("logits_to_keep"), int)
+        and 0 < kept <= shape[1]
+        and labels.numel() == shape[0] * kept
+    ):
+        ignored = batch.get("ignore_index", -100)  # The labels are those of each row's last positions.
+        labels = torch.nn.functional.pad(labels.view(-1, kept), (shape[1] - kept, 0), value=ignored).flatten()
+    elif labels is not None and not keeps_all_logits(batch) and not is_real.all():
         raise NeedsStockDecoder("logits_to_keep may match labels with padding")
     if labels is not None and labels.numel() == is_real.size:
         is_blind = (labels != batch.get("ignore_index", -100)).numpy().reshape(shape) & ~is_real
@@ -88,7 +113,16 @@ def find_tokens(
     if (is_blind & ~is_leading).any():
         raise NeedsStockDecoder("a label is predicted from padding; pad on the right, and give padding the label -100")
     blind = np.flatnonzero(is_blind)
-    return Tokens(Documents(np.union1d(bounds, np.append(blind, blind + 1)), is_real | is_blind), is_blind)
+    return Tokens(Documents(np.union1d(bounds, np.append(blind, blind + 1)), is_real | is_blind), is_blind, blocks)
+
+
+def _real_blocks(is_two_way: BoolArray, is_real: BoolArray) -> IntArray:
+    """Some collators add a dummy image to a batch of text, and mask all of it."""
+    blocks = runs_of(is_two_way)
+    real = np.diff(np.searchsorted(np.flatnonzero(is_real), blocks))[:, 0]
+    if ((real > 0) & (real < np.diff(blocks)[:, 0])).any():
+        raise NeedsStockDecoder("the attention_mask hides a part of an image whose tokens attend both ways")
+    return blocks[real > 0]
 
 
 def _has_bounds_for_kernels(batch: Mapping[str, Any], bounds: Any) -> bool:

@@ -9,7 +9,16 @@ import torch
 from torch import nn
 
 from pymmperf.integrations.transformers.family import ModelFamily
-from pymmperf.integrations.transformers.models import glm4v, qwen, qwen3_5, qwen3_omni, qwen3_vl_moe, tiled
+from pymmperf.integrations.transformers.models import (
+    gemma3,
+    gemma4,
+    glm4v,
+    qwen,
+    qwen3_5,
+    qwen3_omni,
+    qwen3_vl_moe,
+    tiled,
+)
 
 Description: TypeAlias = ModelFamily | Callable[[Any], ModelFamily]
 
@@ -28,6 +37,8 @@ _BUILT_IN: dict[str, Description] = {
     "Qwen3_5MoeForConditionalGeneration": qwen3_5.qwen3_5,
     "Glm4vForConditionalGeneration": glm4v.glm4v,
     "Glm4vMoeForConditionalGeneration": glm4v.glm4v_moe,
+    "Gemma3ForConditionalGeneration": gemma3.gemma3,
+    "Gemma4ForConditionalGeneration": gemma4.gemma4,
     "InternVLForConditionalGeneration": tiled.internvl,
     "LlavaForConditionalGeneration": tiled.llava,
     "SmolVLMForConditionalGeneration": tiled.smolvlm,

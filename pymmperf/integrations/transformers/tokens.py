@@ -1,5 +1,6 @@
 """`balance_tokens`: what a rank tells the others of its batch, and the plan that they all derive from that."""
 
+import math
 import socket
 import zlib
 from collections.abc import Mapping
@@ -21,6 +22,7 @@ from pymmperf.integrations.transformers.batch import CACHES, keeps_all_logits, t
 from pymmperf.integrations.transformers.family import ModelFamily, resolve
 from pymmperf.integrations.transformers.packed_decoder import CallFormat, PackedDecoder, sliding_window_of
 from pymmperf.integrations.transformers.padding import NeedsStockDecoder, Tokens, find_tokens, next_token_labels
+from pymmperf.integrations.transformers.two_way import two_way_tokens
 from pymmperf.ops.checks import IntArray
 
 WORK_PER_BYTE = {"cpu": 16, "accelerator": 1000}
@@ -97,7 +99,7 @@ class TokenBalancer(TokenReports):
         may_have_media = bool(media) or not family.towers  # An encoder that no family describes may still run.
         needs_gradient = needs_gradient or (may_have_media and _trains_outside(model, (decoder, head)))
         trains_embeddings = any(each.requires_grad for each in decoder.get_input_embeddings().parameters())
-        own = RankBatch.of(tokens.documents, zlib.crc32(socket.gethostname().encode()))
+        own = RankBatch.of(tokens.documents, zlib.crc32(socket.gethostname().encode()), tokens.blocks)
         flags = [needs_gradient, trains_embeddings, bool(media), bool(tokens.is_blind.any()), int(count)]
         return Description(call_format, np.append(flags, own.as_sizes()), tokens)
 
@@ -109,8 +111,10 @@ class TokenBalancer(TokenReports):
         if positions is not None and positions.dim() < 3 and family.hides_text_positions:
             batch = batch | {"position_ids": None}
         window, is_recurrent = min(filter(None, self._windows), default=None), bool(family.recurrent_modules)
-        find = partial(find_tokens, batch, kernel, window=window, is_recurrent=is_recurrent)
-        choices = {False} if positions is None else _cache_choices(model, decoder, batch.get("use_cache"))
+        is_two_way = two_way_tokens(family, batch, batch[text_name(batch)].shape[:2])
+        find = partial(find_tokens, batch, kernel, window=window, is_recurrent=is_recurrent, is_two_way=is_two_way)
+        ignores_cache = positions is None or family.makes_masks
+        choices = {False} if ignores_cache else _cache_choices(model, decoder, batch.get("use_cache"))
         tokens, *others = (find(has_cache=each) for each in choices)
         if others and not np.array_equal(tokens.documents.bounds, others[0].documents.bounds):
             raise NeedsStockDecoder("a cache may hide the packed documents from attention; pass use_cache=False")
@@ -160,11 +164,14 @@ class TokenBalancer(TokenReports):
 
     def _cost(self, model: Any, family: ModelFamily, call_format: CallFormat, is_cpu: bool) -> DecoderCost:
         """Count a forward pass in multiply-adds over `head_dim`, so that the sum of the largest jobs fits int64."""
-        config = resolve(model, family.decoder).config
+        decoder = resolve(model, family.decoder)
+        config, first = decoder.config, attention_modules(decoder)[0]  # Gemma 4's heads differ from layer to layer.
         width, heads = config.hidden_size, config.num_attention_heads
-        head_dim = getattr(config, "head_dim", None) or width // heads
-        key_width = 2 * head_dim * config.num_key_value_heads
-        experts = getattr(config, "num_experts_per_tok", 0) * getattr(config, "moe_intermediate_size", 0)
+        head_dim = getattr(first, "head_dim", None) or width // heads
+        key_width = 2 * head_dim * heads // first.num_key_value_groups
+        experts = getattr(config, "num_experts_per_tok", 0) * (getattr(config, "moe_intermediate_size", None) or 0)
+        moved = (2 + len(family.marked_rows) * family.marked_layers) * width
+        moved += sum(map(math.prod, family.token_inputs.values()))
         layer = width * (2 * heads * head_dim + key_width + 3 * (experts or config.intermediate_size))
         per_value = (
             WORK_PER_BYTE["cpu" if is_cpu else "accelerator"] * (call_format.autocast or call_format.dtype).itemsize
@@ -174,7 +181,7 @@ class TokenBalancer(TokenReports):
         return DecoderCost(
             linear=config.num_hidden_layers * layer // head_dim,
             quadratic=(full or len(self._windows)) * 2 * heads * (2 if call_format.kernel == "eager" else 1),
-            move_cost=(2 + len(family.marked_rows) * family.marked_layers) * width * per_value // head_dim,
+            move_cost=moved * per_value // head_dim,
             key_cost=len(self._windows) * key_width * per_value // head_dim,
             window=None if full else max(filter(None, self._windows)),
             can_cut=why_not_cut(model, family) is None,
@@ -191,8 +198,10 @@ def _format_of(model: Any, family: ModelFamily, inputs: Mapping[str, Any]) -> Ca
         raise NeedsStockDecoder(why_not_balanced(model, family) or "is_causal is False")
     if any(inputs.get(name) is not None for name in CACHES):
         raise NeedsStockDecoder("the decoder continues from a cache")
-    if option("output_attentions"):
-        raise NeedsStockDecoder("attention weights are asked for")
+    if option("output_attentions") or inputs.get("return_shared_kv_states"):
+        raise NeedsStockDecoder("attention weights or keys are asked for")
+    if given := [name for name in family.token_inputs if inputs.get(name) is not None]:
+        raise NeedsStockDecoder(f"the batch brings its own {given[0]}")
     return CallFormat(
         kernel,
         text.dtype if text.is_floating_point() else decoder.get_input_embeddings().weight.dtype,
