@@ -12,7 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from pymmperf._utils import versions
 from pymmperf._utils.versions import aligns_causal_masks_top_left, attention_name, has_tensor_parallel_mark
+from pymmperf.balance.encoder.arguments import innermost_module
 from pymmperf.balance.tokens.attention import Kernel
 from pymmperf.balance.tokens.head import HeadPlan
 from pymmperf.balance.tokens.layout import DecoderCost, RankBatch, TokenLayout
@@ -110,11 +112,17 @@ class TokenBalancer(TokenReports):
             raise NeedsStockDecoder("the rotary frequencies depend on the length of the batch")
         if positions is not None and positions.dim() < 3 and family.hides_text_positions:
             batch = batch | {"position_ids": None}
+        reads_time = versions.takes_time_for_text_positions(innermost_module(decoder))
+        if reads_time and positions is not None and positions.dim() == 3:
+            batch = batch | {"position_ids": positions[0]}
         window, is_recurrent = min(filter(None, self._windows), default=None), bool(family.recurrent_modules)
         is_two_way = two_way_tokens(family, batch, batch[text_name(batch)].shape[:2])
         find = partial(find_tokens, batch, kernel, window=window, is_recurrent=is_recurrent, is_two_way=is_two_way)
-        ignores_cache = positions is None or family.makes_masks
+        has_unseen_positions = reads_time and positions is None and any(batch.get(x) is not None for x in self._media)
+        ignores_cache = family.makes_masks or (positions is None and not has_unseen_positions)
         choices = {False} if ignores_cache else _cache_choices(model, decoder, batch.get("use_cache"))
+        if has_unseen_positions and False in choices and kernel != "flash" and batch.get("attention_mask") is None:
+            raise NeedsStockDecoder("this release takes an image's tokens for documents; pass an attention_mask")
         tokens, *others = (find(has_cache=each) for each in choices)
         if others and not np.array_equal(tokens.documents.bounds, others[0].documents.bounds):
             raise NeedsStockDecoder("a cache may hide the packed documents from attention; pass use_cache=False")
@@ -202,6 +210,8 @@ def _format_of(model: Any, family: ModelFamily, inputs: Mapping[str, Any]) -> Ca
         raise NeedsStockDecoder("attention weights or keys are asked for")
     if given := [name for name in family.token_inputs if inputs.get(name) is not None]:
         raise NeedsStockDecoder(f"the batch brings its own {given[0]}")
+    if option("output_hidden_states") and versions.records_layers_from_outside(model, innermost_module(decoder)):
+        raise NeedsStockDecoder("hidden_states are asked for, which this release reads off the layers")
     return CallFormat(
         kernel,
         text.dtype if text.is_floating_point() else decoder.get_input_embeddings().weight.dtype,
@@ -212,6 +222,8 @@ def _format_of(model: Any, family: ModelFamily, inputs: Mapping[str, Any]) -> Ca
 
 def _cache_choices(model: Any, decoder: Any, given: bool | None) -> set[bool]:
     """Whether the stock decoder gets a cache. Both answers are returned where models differ in how they decide."""
+    if versions.makes_no_cache_in_training(innermost_module(decoder)):
+        return {False}
     if getattr(decoder, "gradient_checkpointing", False) and decoder.training and torch.is_grad_enabled():
         wanted = getattr(model.config, "use_cache", False) if given is None else given
         return {False, bool(wanted) and model.base_model is not decoder}
@@ -230,7 +242,7 @@ def _check_positions(positions: Any, shape: torch.Size, axes: int) -> None:
 
 def _fixed_rope_length(config: Any) -> float:
     """Dynamic and long RoPE change their frequencies when the largest position of a call reaches this."""
-    given = getattr(config, "rope_parameters", None) or {}
+    given = versions.rope_parameters(config)
     limits = [float("inf")]
     for each in (given, *(value for value in given.values() if isinstance(value, dict))):
         if each.get("rope_type") == "longrope":
