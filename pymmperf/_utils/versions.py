@@ -211,7 +211,8 @@ def takes_return_dict(method: Callable[..., Any]) -> bool:
 
 def names_its_outputs(method: Any) -> bool:
     """Whether a model's `get_*_features`, and so its encoder, returns a `ModelOutput`. In 4.57 they return tensors."""
-    stocks = (vars(kind).get(method.__name__) for kind in type(getattr(method, "__self__", None)).__mro__)
+    name = getattr(method, "__name__", "")  # A family may name a module.
+    stocks = (vars(kind).get(name) for kind in type(getattr(method, "__self__", None)).__mro__)
     stock = next((each for each in stocks if getattr(each, "__module__", "").startswith("transformers.")), method)
     return "Output" in str(inspect.signature(stock).return_annotation)
 

@@ -79,6 +79,8 @@ _GEMMA4_VISION |= {"num_attention_heads": 2, "num_key_value_heads": 2, "pooling_
 _GEMMA4_VISION |= {"position_embedding_size": 8, "initializer_range": 0.2}
 _GEMMA4_AUDIO = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 8}
 _GEMMA4_AUDIO |= {"subsampling_conv_channels": [MELS, 4], "initializer_range": 0.2}
+_ANYRES = {"image_grid_pinpoints": [[8, 8], [8, 16], [16, 8]]}
+_PIXTRAL = {"model_type": "pixtral", "head_dim": 4, "image_size": 16}
 _CONFIGS = {
     "qwen2_vl": (
         "Qwen2VLForConditionalGeneration",
@@ -116,7 +118,7 @@ _CONFIGS = {
     "gemma4": (
         "Gemma4ForConditionalGeneration",
         {"text_config": _GEMMA4, "vision_config": _GEMMA4_VISION, "audio_config": _GEMMA4_AUDIO}
-        | {"image_token_id": IMAGE, "video_token_id": VIDEO, "audio_token_id": AUDIO},
+        | {"image_token_id": IMAGE, "video_token_id": VIDEO, "audio_token_id": AUDIO, "initializer_range": 0.2},
     ),
     "internvl": ("InternVLForConditionalGeneration", _tiled("qwen2")),
     "internvl_inner": ("InternVLForConditionalGeneration", _tiled("qwen2", vision_feature_layer=-2)),
@@ -130,6 +132,12 @@ _CONFIGS = {
             vision_feature_select_strategy="full",
         ),
     ),
+    "llava_next": ("LlavaNextForConditionalGeneration", _tiled("mistral", **_ANYRES)),
+    "onevision": (
+        "LlavaOnevisionForConditionalGeneration",
+        _tiled("qwen2", {"model_type": "siglip_vision_model"}, video_token_id=VIDEO, **_ANYRES),
+    ),
+    "mistral3": ("Mistral3ForConditionalGeneration", _tiled("mistral", _PIXTRAL)),
     "smolvlm": ("SmolVLMForConditionalGeneration", _tiled("llama", scale_factor=2, pad_token_id=0)),
     "idefics3": ("Idefics3ForConditionalGeneration", _tiled("llama", scale_factor=2, pad_token_id=0)),
     "llama": ("LlamaForCausalLM", _TEXT),
@@ -208,6 +216,9 @@ def make_batch(name, seed, images=0, videos=0, clips=0, words=5):
     if name == "gemma4":
         runs, batch = _gemma4_media(normal, images, videos, clips)
         ids += [token for run in runs for token in run + text(1)]
+    if name in ("llava_next", "onevision", "mistral3"):
+        runs, batch = _sized_media(name, normal, images + videos * (name != "onevision"), videos)
+        ids += [token for run in runs for token in run + text(1)]
     if name in _GLM_VL and videos:
         images = 0  # The stock model cannot take both in one batch.
     kinds = (
@@ -238,6 +249,24 @@ def make_batch(name, seed, images=0, videos=0, clips=0, words=5):
     return {**batch, "input_ids": ids, "labels": ids.masked_fill(ids >= WORDS, -100)}
 
 
+def _sized_media(name, normal, images, videos):
+    """Return each item's placeholders, and the batch's fields, for the models that take `image_sizes`."""
+    sizes, batch = [(8, 16), (16, 4), (8, 8), (12, 8)][:images], {}
+    if name == "mistral3":
+        counts, shape = [height * width // 16 for height, width in sizes], (3, *map(max, zip(*sizes, strict=True)))
+    else:  # An overview has 16 tokens. The grid loses its padding, and gains a token after each row.
+        counts, shape = [16 + 4 * 9, 16 + 8 * 3, 16 + 4 * 5, 16 + 6 * 5][:images], (3, 3, 8, 8)
+    if name == "onevision" and images:  # Several images of one sample get only their overviews.
+        counts, batch["batch_num_images"] = [17] * images if images > 1 else counts, torch.tensor([images])
+    runs = [[IMAGE] * count for count in counts]
+    if images:
+        batch |= {"pixel_values": normal(images, *shape), "image_sizes": torch.tensor(sizes)}
+    if name == "onevision" and videos:
+        runs += [[VIDEO] * (3 * 4 + 1)] * videos
+        batch["pixel_values_videos"] = normal(videos, 3, 3, 8, 8)
+    return runs, batch
+
+
 def _gemma4_media(normal, images, videos, clips):
     """Return each item's placeholders, and the batch's fields."""
     runs, batch = [], {}
@@ -266,11 +295,15 @@ def _gemma4_media(normal, images, videos, clips):
 def shard_by_block(model, **options):
     """Every block, encoder, projector and merger is a unit, as are an embedding and a head that are not tied."""
     names = ("visual", "audio_tower", "vision_tower", "vision_model", "multi_modal_projector", "connector", "merger")
-    if getattr(model.config, "vision_feature_layer", -1) != -1:
+    names += ("embed_vision", "embed_audio", "text_model")
+    if not getattr(model.config.get_text_config(), "output_router_logits", False):
+        names += ("language_model",)  # As a unit, the stock decoder no longer records its routers' logits.
+    reads_layers = model.config.model_type in ("llava_next", "llava_onevision", "mistral3")
+    if reads_layers or getattr(model.config, "vision_feature_layer", -1) != -1:
         names = set(names) - {"vision_tower"}  # As a unit, the stock encoder no longer records its hidden states.
     units = []
     for name, module in model.named_modules():
-        if name.rpartition(".")[2] in (*names, "language_model", "text_model"):
+        if name.rpartition(".")[2] in names:
             units.append(module)
         elif isinstance(module, torch.nn.ModuleList):
             units += module

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -13,6 +13,9 @@ from pymmperf.integrations.transformers.models import (
     gemma3,
     gemma4,
     glm4v,
+    llava_next,
+    llava_onevision,
+    mistral3,
     qwen,
     qwen3_5,
     qwen3_omni,
@@ -41,6 +44,9 @@ _BUILT_IN: dict[str, Description] = {
     "Gemma4ForConditionalGeneration": gemma4.gemma4,
     "InternVLForConditionalGeneration": tiled.internvl,
     "LlavaForConditionalGeneration": tiled.llava,
+    "LlavaNextForConditionalGeneration": llava_next.llava_next,
+    "LlavaOnevisionForConditionalGeneration": llava_onevision.llava_onevision,
+    "Mistral3ForConditionalGeneration": mistral3.mistral3,
     "SmolVLMForConditionalGeneration": tiled.smolvlm,
     "Idefics3ForConditionalGeneration": tiled.smolvlm,  # The class of the first SmolVLM checkpoints.
     "LlamaForCausalLM": _TEXT,
@@ -57,28 +63,54 @@ _BUILT_IN: dict[str, Description] = {
 _registered: dict[type, Description] = {}
 
 
-def register_family(model_class: type, family: Description) -> None:
+def register_family(model_class: type, family: Description | type, **changes: Any) -> None:
     """Describe a transformers class and its subclasses to `patch_model`. It replaces any earlier description.
 
     Args:
-        family: a `ModelFamily`, or a function from the model's config to one.
+        family: a `ModelFamily`, a function from the model's config to one, or a model class whose family to take.
+        changes: fields of `ModelFamily` to replace in that family.
 
     Raises:
-        TypeError: if an argument has the wrong type.
+        TypeError: if an argument has the wrong type, or a change names no field.
+        ValueError: if `family` is a class that has none.
 
     Example:
         >>> import transformers
         >>> class MyLlama(transformers.LlamaForCausalLM): ...
         >>> pymmperf.register_family(MyLlama, pymmperf.ModelFamily(trust_head=True, context_parallel=True))
+        >>> pymmperf.register_family(transformers.Olmo2ForCausalLM, transformers.LlamaForCausalLM, trust_head=False)
     """
     if not isinstance(model_class, type) or not _is_pretrained(model_class):
         raise TypeError(f"model_class must be a subclass of transformers' PreTrainedModel, got {model_class!r}")
     if not isinstance(family, ModelFamily) and not callable(family):
-        raise TypeError(f"family must be a ModelFamily or a function from a config to one, got {family!r}")
-    _registered[model_class] = family
+        raise TypeError(
+            f"family must be a ModelFamily or a function from a config to one, or a model class, got {family!r}"
+        )
+    if unknown := changes.keys() - (known := [each.name for each in fields(ModelFamily)]):
+        raise TypeError(f"ModelFamily has no field {min(unknown)!r}; it has {known}")
+    if isinstance(family, type):
+        if (base := next((each for each in family.__mro__ if _description_of(each)), None)) is None:
+            raise ValueError(f"{family.__name__} has no family to extend")
+        # Paths that the user gives are those of the user's release, so they must not be fitted to it.
+        keeps_paths = is_built_in(base) and not changes.keys() & {"decoder", "towers"}
+        _registered[model_class] = _Extension(_description_of(base), changes, keeps_paths)
+    else:
+        _registered[model_class] = _Extension(family, changes, False) if changes else family
+
+
+class _Extension(NamedTuple):
+    base: Any
+    changes: dict[str, Any]
+    is_built_in: bool
+
+    def __call__(self, config: Any) -> ModelFamily:
+        return replace(_family_from(self.base, config), **self.changes)
 
 
 def is_built_in(stock_class: type) -> bool:
+    """Such a family describes the newest transformers, and is fitted to the installed release."""
+    if isinstance(registered := _registered.get(stock_class), _Extension):
+        return registered.is_built_in
     return stock_class not in _registered and _description_of(stock_class) is not None
 
 

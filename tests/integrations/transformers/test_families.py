@@ -11,7 +11,7 @@ from pymmperf import patch_model
 from tests.support.helpers import attributes
 from tests.support.older_torch import IS_2_7
 from tests.support.ranks import counted_collectives, on_ranks
-from tests.support.stock_models import MODELS, MULTIMODAL, QWEN_VL, TEXT_ONLY, make_batch, shard_by_block, tiny
+from tests.support.stock_models import MODELS, MULTIMODAL, TEXT_ONLY, make_batch, shard_by_block, tiny
 from tests.support.stock_reference import MIXED, assert_follows, assert_same_gradients, batches_of, ddp
 
 EVERYTHING = {"images": 2, "videos": 1, "clips": 2}
@@ -74,7 +74,8 @@ def check_mixed_batches(wrap, names, steps):
         handle = patch_model(model)
         assert_follows(model, wrap(model), tiny(name), batches_of(name, steps))
         assert handle.applied == ("balance_encoder", "fuse_loss") and handle.total.items_moved > 0
-        assert handle.last.items == 1  # A dummy call brings no item of its own.
+        # A dummy call brings no item of its own. Gemma 4's last call is that of its audio encoder.
+        assert handle.last.items == {"gemma4": 0, "llava_next": 3, "onevision": 3}.get(name, 1)
 
 
 @on_ranks(2)
@@ -84,7 +85,12 @@ def test_mixed_batches_under_ddp():
 
 @on_ranks(2)
 def test_mixed_batches_under_fsdp2():
-    check_mixed_batches(shard_by_block, (*QWEN_VL, "internvl", "llava", "smolvlm"), [*MIXED[1:3], MIXED[4]])
+    names = ("qwen3_5_moe", "omni3", "glm4v", "gemma3_vl", "gemma4", "onevision", "mistral3")
+    check_mixed_batches(
+        shard_by_block,
+        ("qwen2_5_vl", "qwen3_vl", "omni", "internvl", "llava", "smolvlm", *names),
+        [*MIXED[1:3], MIXED[4]],
+    )
 
 
 @on_ranks(2)
@@ -150,6 +156,16 @@ def test_tiles_of_different_sizes_stay_on_their_ranks():
 
 
 @on_ranks(2)
+def test_a_clip_whose_features_depend_on_its_neighbours_stays_on_its_rank():
+    model, (batches,) = tiny("omni3"), batches_of("omni3", [[{}, {"clips": 2}]])
+    batches[1]["feature_attention_mask"][1, 97:] = 0  # Shorter than a chunk, with as many tokens as before.
+    handle = patch_model(model)
+    with pytest.warns(RuntimeWarning, match="each rank encodes its own"):
+        assert_follows(model, ddp(model), tiny("omni3"), [batches])
+    assert handle.total.items_moved == 0
+
+
+@on_ranks(2)
 def test_options_of_the_call_reach_a_rank_that_stands_in():
     model, options = tiny("llava"), {"vision_feature_layer": -1, "output_hidden_states": True}
     patch_model(model)
@@ -175,6 +191,15 @@ def test_one_ranks_bad_batch_raises_on_both():
         ("llava", {"pixel_values": torch.ones(2, 3, 8, 8)}, ValueError, "48 places for pixel_values, .* 32"),
         ("llava", {"pixel_values": torch.ones(3, 3, 4, 4)}, ValueError, "must be 8 pixels a side"),
         ("llava", {"vision_feature_select_strategy": "full"}, ValueError, "differs from the config's"),
+        ("omni3", {"input_features": torch.ones(2, 5, 24)}, ValueError, r"input_features: .*\[clips, 4, frames\]"),
+        ("qwen3_5", {"mm_token_type_ids": None}, ValueError, "needs the processor's mm_token_type_ids"),
+        ("gemma3_vl", {"pixel_values": torch.ones(3, 3, 4, 4)}, ValueError, r"must have shape \[3, 8, 8\]"),
+        ("gemma4", {"pixel_values": torch.ones(2, 16, 12)}, ValueError, r"positions \[items, patches, 2\]"),
+        ("gemma4", {"input_features_mask": torch.ones(2, 5)}, ValueError, r"the mask \[clips, frames\]"),
+        ("llava_next", {"pixel_values": torch.ones(3, 2, 3, 8, 8)}, ValueError, r"describes \[3, 3, 2\] tiles"),
+        ("llava_next", {"image_sizes": torch.zeros(3, 2).long()}, ValueError, "positive height and width"),
+        ("onevision", {"pixel_values_videos": torch.ones(1, 2, 3, 8, 8)}, ValueError, "13 places .* describes 9"),
+        ("mistral3", {"pixel_values": torch.ones(3, 3, 8, 8)}, ValueError, r"between 4 and \[8, 8\]"),
         ("internvl", {"vision_feature_layer": -2}, ValueError, "set it in the config"),
         ("smolvlm", {"pixel_values": torch.ones(3, 3, 8, 8)}, ValueError, "samples, slots"),
         ("idefics3", {"pixel_attention_mask": torch.ones(1, 1, 8, 8)}, ValueError, r"shape \[1, 4, 8, 8\]"),

@@ -10,6 +10,7 @@ from transformers import LlamaForCausalLM
 
 from pymmperf import EncoderSpec, Modality, ModelFamily, Rows, Tower, patch_model, register_family
 from pymmperf.integrations.transformers import registry
+from tests.support.padded_batches import uneven_steps
 from tests.support.ranks import on_ranks
 from tests.support.stock_models import MODELS, make_batch, tiny
 from tests.support.stock_reference import MIXED, assert_follows, assert_same_gradients, batches_of, ddp, step_loss
@@ -150,6 +151,17 @@ def test_a_registered_family_is_balanced():
     assert handle.applied == ("balance_encoder", "fuse_loss") and handle.total.items_moved > 0
 
 
+@on_ranks(2)
+def test_a_family_extends_a_built_in_one():
+    with mock.patch.dict(registry._registered):
+        register_family(transformers.Olmo2ForCausalLM, LlamaForCausalLM, context_parallel=False)
+        handle = patch_model(model := text_model("olmo2"), balance_tokens=True)
+        with pytest.raises(NotImplementedError, match="not known to mix tokens in attention alone"):
+            patch_model(text_model("olmo2"), cp_group=torch.distributed.group.WORLD)
+    assert_follows(model, ddp(model), text_model("olmo2"), uneven_steps("llama", 2)[1:2])
+    assert handle.calls == {"fuse_loss": 1, "balance_tokens": 1} and handle.tokens.total.padding_dropped
+
+
 @mock.patch.dict(registry._registered)
 def test_bad_descriptions():
     model = vipllava()
@@ -157,6 +169,9 @@ def test_bad_descriptions():
     mistakes = [
         (lambda: register_family("VipLlava", ModelFamily()), TypeError, "subclass of transformers' PreTrainedModel"),
         (lambda: register_family(type(model), {}), TypeError, "must be a ModelFamily or a function"),
+        (lambda: register_family(type(model), LlamaForCausalLM, tower=tower), TypeError, "no field 'tower'"),
+        (lambda: register_family(type(model), transformers.Olmo2ForCausalLM), ValueError, "no family to extend"),
+        (lambda: ModelFamily(two_way_tokens={"types": [1]}), ValueError, "needs makes_masks"),
         (lambda: ModelFamily(towers=tower), TypeError, "towers must be a list of Tower"),
         (lambda: ModelFamily(softcap="cap"), ValueError, "softcap needs trust_head"),
         (lambda: dataclasses.replace(tower, blank={}), ValueError, "blank must hold a tensor for 'pixel_values'"),
