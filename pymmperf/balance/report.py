@@ -27,12 +27,14 @@ class BalanceReport:
     mean_load: float = 0.0
     busiest_before: float = 0.0
     busiest_after: float = 0.0
+    cuts: int = 0
+    """In items, which only `balance_tokens` makes."""
 
     @classmethod
     def of_loads(cls, before: FloatArray, after: FloatArray, items: int, moved: int, sent: int) -> "BalanceReport":
         """From loads [waits, ranks]."""
-        busiest = (float(np.max(loads, axis=1).sum()) for loads in (before, after))
-        return cls(1, items, moved, sent, float(after.sum() / after.shape[1]), *busiest)
+        before_max, after_max = (float(np.max(loads, axis=1).sum()) for loads in (before, after))
+        return cls(1, items, moved, sent, float(after.sum() / after.shape[1]), before_max, after_max)
 
     @property
     def imbalance_before(self) -> float:

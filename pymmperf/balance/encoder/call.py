@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from pymmperf.balance.encoder import crops
 from pymmperf.balance.encoder.arguments import Arguments
@@ -17,6 +17,7 @@ from pymmperf.balance.encoder.spec import EncoderSpec
 from pymmperf.balance.plans import Assignment, Items, Placement
 from pymmperf.balance.report import BalanceReport
 from pymmperf.balance.rows import Rows, lengths_of
+from pymmperf.distributed.exchange import ExchangePlan
 from pymmperf.distributed.groups import current_device
 from pymmperf.distributed.tensor_meta import TensorMeta, dummy_like, needing_gradient, resized, without_rows
 from pymmperf.ops.checks import IntArray
@@ -31,11 +32,14 @@ class EncoderCall:
         info: CallInfo,
         items: Items,
         assignment: Assignment,
+        exchange: ExchangePlan | None = None,
     ) -> None:
         self._spec, self.info, self.items, self.assignment = spec, info, items, assignment
         self._replicas, self._owner = placement.encoder_count, int(placement.owner_of[group.rank()])
-        self.exchange = placement.exchange_plan(items.owners, assignment.after, group)
+        self.exchange = exchange or placement.exchange_plan(items.owners, assignment.after, group)
         self._encoded = self.exchange.received
+        self.is_idle = len(self._encoded) == 0
+        """Whether this rank has nothing to encode."""
         self.widths = items.widths[items.owners[self._encoded]].max(axis=0, initial=0)
         """To which this rank's inputs are padded."""
         self.has_dummies = not np.bincount(assignment.after, minlength=self._replicas).all()
@@ -52,15 +56,11 @@ class EncoderCall:
         tensors, widest = [], items.widths.max(axis=0).tolist()
         if spec.sized_dims:
             widest[0] = int(items.sizes.max(initial=0))
-        for index, key, rows, meta in given:
+        for index, _, rows, meta in given:
             if arguments is None:
                 x = meta.invalid(rows.dims(len(meta.shape))[0], int(items.input_rows[index, own].sum()), widest[index])
-            elif len(own) == 0:
-                x = without_rows(arguments.get(key) if self._owner >= 0 else None, meta)
             else:
-                x, label = arguments.get(key), arguments.label(key)
-                if (found := input_meta(spec, index, label, x, None, items.sizes[own])) != meta:
-                    raise ValueError(f"{label} is {found}, but the batch had announced {meta}")
+                x = self._own_input(arguments, index, items.sizes[own])
             if rows.pad_dim is not None and not self.exchange.is_identity:
                 x = resized(x, rows.pad_dim, widest[index], rows.fill)
             tensors.append(needing_gradient(x, self.info.requires_grad[index]))
@@ -78,10 +78,10 @@ class EncoderCall:
             arguments.drop(key)
         for (index, key, rows, meta), x in zip(given, self.received, strict=True):
             if index == 0 and is_flat:
-                if len(self._encoded) == 0:
+                if self.is_idle:
                     x = torch.cat([x, dummy_like(x, 0, int(crops.lengths(meta, sizes)[0]))])
                 x = crops.padded(x, meta, spec.sized_dims, sizes, rows.fill)
-            elif len(self._encoded) == 0:
+            elif self.is_idle:
                 x = _with_dummy(x, rows, sizes, widest[index])
             elif rows.pad_dim is not None:
                 x = resized(x, rows.pad_dim, int(self.widths[index]), rows.fill)
@@ -90,6 +90,19 @@ class EncoderCall:
         for name, value in arguments.settings(spec.argument_keys).items() if len(own) == 0 else ():
             if self.info.settings.get(name, value) != value:
                 arguments.set(name, self.info.settings[name])
+
+    def _own_input(self, arguments: Arguments, index: int, sizes: IntArray) -> Tensor:
+        key, meta = list(self._spec.inputs)[index], self.info.inputs.tensors[index]
+        assert meta is not None
+        x, label = arguments.get(key), arguments.label(key)
+        if len(sizes) == 0:
+            return without_rows(x if self._owner >= 0 else None, meta)
+        if (found := input_meta(self._spec, index, label, x, None, sizes)) != meta:
+            raise ValueError(f"{label} is {found}, but the batch had announced {meta}")
+        return x
+
+    def join_inner_exchanges(self, encoder: nn.Module) -> None:
+        """Take part in any exchanges that are left between `dispatch` and `combine`, without running the encoder."""
 
     def _encoded_sizes(self) -> IntArray:
         sizes = self.items.sizes[self._encoded]
@@ -133,7 +146,7 @@ class EncoderCall:
         return leaves, metas
 
     def check_dummy(self, leaves: list[Leaf]) -> None:
-        for leaf in leaves if len(self._encoded) == 0 else ():
+        for leaf in leaves if self.is_idle else ():
             if leaf.tensor.requires_grad and not leaf.tensor.detach().isfinite().all():
                 raise ValueError(
                     f"{label_of(leaf.path)} is not finite for a dummy item of size {self._dummy_size()[0].tolist()}, "

@@ -16,7 +16,7 @@ def checked_meta(name: str, x: Tensor, dims: Sequence[int], sizes: IntArray) -> 
         raise ValueError(f"{name} has shape {list(x.shape)}, which lacks the sized_dims {list(dims)}")
     if len(sizes) and sizes.shape[1:] != (len(dims),):
         raise ValueError(f"the sizes of {name} must be [items, {len(dims)}], got shape {list(sizes.shape)}")
-    if len(sizes) and (bad := first_true((sizes > [x.shape[dim] for dim in dims]).any(axis=1))) is not None:
+    if len(sizes) and (bad := first_true((sizes - [x.shape[dim] for dim in dims]).max(axis=1) > 0)) is not None:
         raise ValueError(f"item {bad} has the size {sizes[bad].tolist()}, but {name} has shape {list(x.shape)}")
     return TensorMeta.of(x, 0, *dims)
 
@@ -43,5 +43,14 @@ def padded(flat: Tensor, meta: TensorMeta, dims: Sequence[int], sizes: IntArray,
     x = flat.new_full([len(sizes), *shape_of(meta, dims, sizes.max(axis=0).tolist())], fill)
     for index, values in enumerate(flat.split(lengths(meta, sizes).tolist())):
         shape = shape_of(meta, dims, sizes[index].tolist())
-        x[(index, *map(slice, shape))] = values.view(shape)
+        x[index][tuple(map(slice, shape))] = values.view(shape)
     return x
+
+
+def as_patches(x: Tensor, sizes: IntArray, side: int) -> Tensor:
+    """From [items, channels, height, width] to the items' own [patches, channels, side, side], row by row."""
+    patches = [x[:0].reshape(0, x.shape[1], side, side)]
+    for item, (rows, columns) in zip(x, (sizes // side).tolist(), strict=True):
+        cells = item[:, : rows * side, : columns * side].reshape(-1, rows, side, columns, side)
+        patches.append(cells.permute(1, 3, 0, 2, 4).flatten(0, 1))
+    return torch.cat(patches)

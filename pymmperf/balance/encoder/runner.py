@@ -20,6 +20,7 @@ from pymmperf.balance.encoder.call import EncoderCall
 from pymmperf.balance.encoder.fsdp import has_own_collectives, is_fully_sharded, warn_if_output_is_hidden
 from pymmperf.balance.encoder.inputs import CallInfo, InputMetas, agree_on_call, describe_inputs, labels_of, read_items
 from pymmperf.balance.encoder.outputs import Leaf, label_of, with_tensors
+from pymmperf.balance.encoder.piece_call import Cutting, PieceCall
 from pymmperf.balance.encoder.spec import EncoderSpec
 from pymmperf.balance.plans import Placement, Planner, assign_by_cost
 from pymmperf.balance.report import Reporting
@@ -80,6 +81,11 @@ class _OutputInfo(NamedTuple):
 
 
 class EncoderRunner(Reporting):
+    cutting: Cutting | None = None
+    """With this, images may be cut, and the encoder must take them as `Pieces`."""
+    skips_dummies = False
+    """Whether a rank that has nothing to encode, and owes no gradient, leaves the encoder out."""
+
     def __init__(
         self,
         name: str,
@@ -121,6 +127,8 @@ class EncoderRunner(Reporting):
             return output
         try:
             scope = self.dispatch(call, encoder, arguments)
+            if (known := self._output_of_idle_rank(call, encoder)) is not None:
+                return self.combine(call, known.containers, known.empty_leaves(), None)
             with nullcontext() if self.context is None else self.context():
                 output = forward(*arguments.args, **arguments.kwargs)
             return self.combine(call, *self._checked_output(call, encoder, output), scope)
@@ -178,6 +186,8 @@ class EncoderRunner(Reporting):
         if not is_recomputing():
             self._earlier_metas = info.inputs
         items = read_items(self.spec, info.inputs.size_shape, [sizes[ranks[0]] for ranks in replicas])
+        if self.cutting is not None:
+            return PieceCall(self.cutting, self.spec, self.placement, self.group, info, items)
         return EncoderCall(self.spec, self.placement, self.group, info, items, self.planner(self.placement, items))
 
     @run_eagerly
@@ -219,6 +229,18 @@ class EncoderRunner(Reporting):
         if known is None or any(leaf.requires_grad for leaf in known.leaves.values()):
             return None
         return self.combine(call, known.containers, known.empty_leaves(), None)
+
+    @run_eagerly
+    def _output_of_idle_rank(self, call: EncoderCall, encoder: nn.Module) -> _OutputInfo | None:
+        """Return an earlier call's kind of output, if the other ranks can do without this one's dummy item."""
+        known = self._outputs.get(_kind_of(call.info, True)) if self.skips_dummies and call.is_idle else None
+        if known is None or any(leaf.requires_grad for leaf in known.leaves.values()):
+            return None
+        # The encoder may have been unfrozen since that call.
+        if is_training(encoder) or has_own_collectives(encoder) or any(map(is_fully_sharded, encoder.modules())):
+            return None
+        call.join_inner_exchanges(encoder)
+        return known
 
     @run_eagerly
     def _checked_output(self, call: EncoderCall, encoder: nn.Module, output: Any) -> tuple[Any, list[Leaf]]:
@@ -275,6 +297,7 @@ class EncoderRunner(Reporting):
         traceback.clear_frames(error.__traceback__)  # After running out of memory, this frees the activations.
         if call.exchange.started == 0:
             call.dispatch(None)
+        call.join_inner_exchanges(encoder)
         if (known := self._outputs.get(_kind_of(call.info, call.has_dummies))) is None:
             self._stop_peers(error)
         elif call.exchange.started == 1:

@@ -78,7 +78,7 @@ class EncoderSpec:
             first = next(iter(self.inputs.values()))
             if len(set(dims)) < len(dims) or (first.count, first.dim, first.pad_dim) != (1, 0, None):
                 raise ValueError(f"sized_dims must be distinct dims of a first input Rows(1), got {dims} and {first}")
-            if self.sizes is None or self.split_slices or np.shape(self.blank) != (len(dims),):
+            if self.sizes is None or self.split_slices or np.asarray(self.blank).shape != (len(dims),):
                 raise ValueError("sized_dims needs sizes, a blank with a size for each dim, and no split_slices")
         if self.padded_input is None and any(rows.pad_dim is not None for rows in self.output_fields.values()):
             raise ValueError("an output with a pad_dim needs an input with one")

@@ -22,6 +22,7 @@ from pymmperf.integrations.transformers.family import ModelFamily, resolve
 from pymmperf.integrations.transformers.loss import CallLoss, LossOptions
 from pymmperf.integrations.transformers.ranks import Ranks
 from pymmperf.integrations.transformers.tokens import TokenBalancer
+from pymmperf.integrations.transformers.vision import PackedEncoders
 from pymmperf.ops.checks import IntArray, check_token_count
 
 KEYWORD = "pymmperf_call"
@@ -40,6 +41,7 @@ class Features(NamedTuple):
     skipped: dict[str, str]
     parallel_encoder_calls: bool = False
     tokens: TokenBalancer | None = None
+    images: PackedEncoders | None = None
 
 
 class DecoderPlan(Protocol):
@@ -60,6 +62,7 @@ class ModelCall:
     ) -> None:
         self._model, self._family, self._encoders = model, family, features.encoders
         self.inputs, self._ranks, self._tokens = inputs, ranks, features.tokens
+        self._images = features.images
         self.towers: list[TowerPlan] = []
         self.decoder: DecoderPlan | None = None
         self.why_not_balanced: str | None = None
@@ -148,6 +151,8 @@ class ModelCall:
         decoders = [] if self.decoder is None else [resolve(self._model, self._family.decoder)]
         for module in {base_model_of(self._model), *decoders} - {self._model}:
             stack.enter_context(module.register_forward_pre_hook(add_keyword, prepend=True, with_kwargs=True))
+        if self._images is not None:
+            self._images.enter(stack, self._model)
         if encoders is not None:
             encoders.enter(stack)
 

@@ -18,6 +18,7 @@ from pymmperf._utils.versions import takes_return_dict
 from pymmperf.balance.encoder.arguments import Arguments, Parameters
 from pymmperf.balance.encoder.dummy import run_dummy
 from pymmperf.balance.encoder.inputs import item_table
+from pymmperf.balance.encoder.piece_call import Cutting
 from pymmperf.balance.encoder.runner import Announcement, EncoderRunner, is_training
 from pymmperf.balance.plans import Placement
 from pymmperf.balance.report import BalanceReport
@@ -52,6 +53,11 @@ class EncoderCallSync:
             Parameters.of(getattr(encoder, "original_module", encoder), tower.spec.argument_keys)
             for encoder, tower in zip(encoders, family.towers, strict=True)
         ]
+
+    def cut_images(self, cuttings: Mapping[str, Cutting]) -> None:
+        """For `balance_tokens`. The encoders that `cuttings` names by their paths take pieces of images."""
+        for tower, runner in zip(self.family.towers, self.runners, strict=True):
+            runner.cutting, runner.skips_dummies = cuttings.get(tower.encoder), True
 
     @property
     def total(self) -> BalanceReport:
@@ -196,7 +202,8 @@ class EncoderPass:
 
     def _unused_parameters(self, results: list[Tensor]) -> list[Tensor]:
         """Return those that `results` do not depend on. The graph is walked once for each kind of call."""
-        model, known, unused = self._model, self._sync.unused, {}
+        model, known = self._model, self._sync.unused
+        unused: dict[int, Tensor] = {}
         for tower, plan in zip(self._towers, self._plans, strict=True) if torch.is_grad_enabled() else ():
             parameters = parameters_of(model, tower)
             trains = tuple(p.requires_grad for p in parameters)

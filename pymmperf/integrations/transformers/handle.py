@@ -87,6 +87,8 @@ class PatchHandle:
     def _patch_parts(self, family: ModelFamily) -> None:
         """Inside any wrappers, so that a checkpoint wrapper repeats the patched `forward` and not the stock one."""
         model = self._model
+        if self._features.images is not None:
+            self._overrides += self._features.images.route(model)
         parts: dict[nn.Module, PartForward] = {}
 
         def part_of(module: nn.Module) -> PartForward:

@@ -23,6 +23,7 @@ from pymmperf.integrations.transformers.registry import find_model
 from pymmperf.integrations.transformers.releases import check_paths, without_unsupported
 from pymmperf.integrations.transformers.tokens import TokenBalancer, why_not_balanced
 from pymmperf.integrations.transformers.trainer import check_trainer, correct_label_counts
+from pymmperf.integrations.transformers.vision import PackedEncoders
 from pymmperf.loss.modes import MODES, LossMode
 from pymmperf.ops.checks import as_int, check_choice
 
@@ -156,11 +157,15 @@ def patch_model(
         is_surprise = True
     elif balances and encoders is None:
         skipped["balance_encoder"] = "there is no other rank to share with"
-    tokens = None
+    tokens = images = None
     if balance_tokens and (reason := refused.get("balance_tokens") or why_not_balanced(target, family)) is not None:
         skipped["balance_tokens"], is_surprise = reason, True
     elif balance_tokens:
-        tokens = TokenBalancer(target, family)
+        tokens, images = TokenBalancer(target, family), PackedEncoders(target, family)
+        if images.skipped is not None:
+            skipped["cut_images"], is_surprise = images.skipped, True
+        if encoders is not None:
+            encoders.cut_images(images.cuttings)
     fuses = bool(fuse_loss)
     if fuse_loss:
         reason = why_not_fused(target, runs_forward_of(target, stock_class))
@@ -181,7 +186,7 @@ def patch_model(
     features = Features(
         ranks, encoders, fuses, loss, bool(parallel_evaluation), applied, skipped, bool(parallel_encoder_calls), tokens
     )
-    handle = PatchHandle(target, stock_class, family, features, trainer)
+    handle = PatchHandle(target, stock_class, family, features._replace(images=images), trainer)
     if loss_mode == "token_mean" and trainer is None:
         correct_label_counts()
     if is_surprise:
