@@ -96,6 +96,23 @@ def is_fsdp_hook(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
 
 
+def is_zero3_hook(hook: Any) -> bool:
+    """Some are wrapped for the profiler, by a function that does not take over their names."""
+    return str(getattr(hook, "__module__", "")).startswith(("deepspeed.runtime.zero.", "deepspeed.utils.nvtx"))
+
+
+def is_peft_hook(hook: Any) -> bool:
+    """peft hands `adapter_names` to its layers in a hook that lasts for one call."""
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("peft.")
+
+
+def peft_kind(module: nn.Module) -> str | None:
+    """Return "lora" or "copy" for peft's own LoRA layer and its wrapper for `modules_to_save`, without importing it."""
+    kinds = {"peft.tuners.lora.layer.Linear": "lora", "peft.utils.other.ModulesToSaveWrapper": "copy"}
+    own = next(each for each in type(module).__mro__ if not each.__name__.startswith("FSDP"))
+    return kinds.get(f"{own.__module__}.{own.__name__}")
+
+
 def without_columnwise_hooks(module: nn.Module) -> AbstractContextManager[None]:
     hooks = OrderedDict((key, hook) for key, hook in module._forward_hooks.items() if not is_columnwise_hook(hook))
     return Override(module, "_forward_hooks", hooks)

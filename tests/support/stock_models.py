@@ -326,6 +326,13 @@ def with_lora(model, *targets, **options):
     return get_peft_model(model, config)
 
 
+ADAPTED_HEADS = {
+    "lora": lambda model: with_lora(model, "q_proj", "lm_head"),
+    "lora alone": lambda model: with_lora(model, "lm_head"),
+    "copy": lambda model: with_lora(model, "q_proj", modules_to_save=["lm_head"]),
+}
+
+
 def tensor_parallel(model, mesh):
     layers = "model.layers" if hasattr(model.model, "layers") else "model.language_model.layers"
     plan = {f"{layers}.*.mlp.{name}_proj": ColwiseParallel() for name in ("gate", "up")}

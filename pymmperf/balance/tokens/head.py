@@ -16,6 +16,9 @@ from pymmperf.ops.rank_table import plan_tokens
 class HeadPlan:
     """Labelled tokens go to other ranks, and their losses come back to be weighted and summed by their owners."""
 
+    extra_columns = 0
+    """Those that adapters add to the hidden states."""
+
     def __init__(self, counts: IntArray, group: dist.ProcessGroup) -> None:
         """`counts` is [ranks], the labels of each."""
         plan = plan_tokens(counts, np.arange(len(counts)), len(counts), linear=1, quadratic=0)
@@ -37,8 +40,8 @@ class HeadPlan:
         """Send NaN in the exchanges that are left. `like` is [0, H], in the dtype of `hidden`."""
         owned, received = (int(self._lengths[items].sum()) for items in (self.exchange.owned, self.exchange.received))
         if self.exchange.started < 1:
-            hidden, labels = like.new_full((owned, like.shape[1]), torch.nan), like.new_zeros(owned, dtype=torch.int64)
-            self.exchange.dispatch([hidden, labels], [self._lengths] * 2)
+            hidden = like.new_full((owned, like.shape[1] + self.extra_columns), torch.nan)
+            self.exchange.dispatch([hidden, like.new_zeros(owned, dtype=torch.int64)], [self._lengths] * 2)
         if self.exchange.started < 2:
             losses = like.new_full((received,), torch.nan, dtype=accumulation_dtype(like.dtype))
             self.exchange.combine([losses], [self._lengths])

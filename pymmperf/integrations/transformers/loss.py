@@ -17,7 +17,7 @@ from pymmperf.context_parallel.documents import find_documents
 from pymmperf.context_parallel.sharding import SequenceSharding
 from pymmperf.distributed.groups import GroupLike
 from pymmperf.integrations.transformers.batch import has_stock_loss, keeps_all_logits
-from pymmperf.integrations.transformers.lm_head import FusedHead, why_not_plain_head
+from pymmperf.integrations.transformers.lm_head import FusedHead, adapter_columns, why_not_fusable_head
 from pymmperf.integrations.transformers.padding import next_token_labels
 from pymmperf.loss.causal import causal_lm_loss, checked_denominator
 from pymmperf.loss.denominator import encode_shares, mean_of_shares
@@ -33,7 +33,7 @@ def why_not_fused(model: Any, has_stock_forward: bool) -> str | None:
     """Why something other than the stock loss may need the logits; None if nothing does."""
     if not has_stock_forward:
         return "the model has a forward of its own, which may read the logits"
-    reason = why_not_plain_head(model.get_output_embeddings(), may_be_sharded=True)
+    reason = why_not_fusable_head(model.get_output_embeddings())
     return reason or (None if has_stock_loss(model) else "the model has a custom loss_function")
 
 
@@ -133,6 +133,8 @@ class CallLoss:
             softcap = None if cap is None else getattr(self._model.config.get_text_config(), cap)
             head = FusedHead(stack, self._model, self._from_hidden, softcap=softcap, workspace_bytes=budget)
             stack.enter_context(Override(self, "_head", head))  # Kept for longer, it would hold the graph in a cycle.
+            if self.head_plan is not None:
+                self.head_plan.extra_columns = adapter_columns(self._model.get_output_embeddings())
         if self.fuses or self.mode is not None:
             stack.enter_context(Override(self._model, versions.LOSS_FUNCTION, self._loss_function))
 
@@ -159,14 +161,14 @@ class CallLoss:
 
     def _loss_function(self, logits: Tensor, labels: Tensor, *_vocab_size: int, **options: Any) -> Tensor:
         self._was_taken = True
-        if self._head is None or self._head.loss is None:
+        if self._head is None or (loss := self._head.loss) is None:
             with profiled("loss"):
                 # Some models of older releases do not hand their keywords on.
                 targets = {"labels": labels, "shift_labels": self._inputs.get("shift_labels"), **options}
                 return self._in_mode(logits, None, targets, {})
         if labels is not self._inputs["labels"] and not torch.equal(labels, self._inputs["labels"].to(labels.device)):
             raise RuntimeError(f"{type(self._model).__name__} changed the labels; patch it with fuse_loss=False")
-        return self._head.loss
+        return loss
 
     def _as_stock(self, hidden: Tensor, weight: Tensor, options: dict[str, Any]) -> Tensor:
         """Normalised as transformers' `ForCausalLMLoss` does it, without reading the labels on the host."""

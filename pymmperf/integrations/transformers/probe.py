@@ -42,7 +42,7 @@ def returns_heads_logits(model: Any, inputs: Mapping[str, Any], softcap: float |
 
     It compares values, since the model may be sharded by now, and FSDP2's hooks do touch the logits.
     """
-    width, made = model.get_output_embeddings().weight.shape[0], []
+    width, made = model.get_output_embeddings().out_features, []
 
     def head(hidden: Tensor) -> Tensor:
         made.append(hidden.new_tensor(_TRIAL_LOGITS).repeat(width)[None, None, :width])

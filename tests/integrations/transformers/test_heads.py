@@ -1,5 +1,8 @@
 """Heads as people use them."""
 
+from dataclasses import replace
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,8 +15,9 @@ from pymmperf import patch_model
 from tests.support.grid import grid
 from tests.support.helpers import gradients
 from tests.support.older_torch import IS_2_7
+from tests.support.padded_batches import free_exchanges, uneven_steps
 from tests.support.ranks import on_ranks
-from tests.support.stock_models import make_batch, shard_by_block, tensor_parallel, tiny, with_lora
+from tests.support.stock_models import ADAPTED_HEADS, make_batch, shard_by_block, tensor_parallel, tiny, with_lora
 from tests.support.stock_reference import MIXED, assert_follows, batches_of, ddp
 
 
@@ -53,14 +57,90 @@ def test_a_weight_of_a_tensor_subclass_stays_unfused():
         assert model(**batch).loss == expected != tiny("llama")(**batch).loss
 
 
-@pytest.mark.parametrize("options", [{"targets": ["lm_head"]}, {"targets": ["q_proj"], "modules_to_save": ["lm_head"]}])
-def test_a_head_that_peft_wraps_after_the_patch_stays_unfused(options):
-    model, options = tiny("gemma2", tie_word_embeddings=False), dict(options)
-    patch_model(model)
-    targets = options.pop("targets")
-    model, stock = (with_lora(each, *targets, **options) for each in (model, tiny("gemma2", tie_word_embeddings=False)))
-    with pytest.warns(RuntimeWarning, match="unfused: the head, a peft"):
-        assert_follows(model, model, stock, batches_of("gemma2", [[{}]] * 2), replica=0, is_fused=False)
+@pytest.mark.parametrize("kind", ADAPTED_HEADS)
+@pytest.mark.parametrize("name", ["gemma2", "qwen2_5_vl"])
+def test_a_head_that_peft_wraps_after_the_patch_stays_fused(name, kind):
+    patch_model(model := tiny(name, tie_word_embeddings=False))
+    model, stock = (ADAPTED_HEADS[kind](each) for each in (model, tiny(name, tie_word_embeddings=False)))
+    assert_follows(model, model, stock, batches_of(name, [[{"images": 1}]] * 2), replica=0)
+
+
+@pytest.mark.parametrize("kind", ["lora", "copy"])
+def test_a_head_follows_the_state_of_its_adapters(kind):
+    model, stock = (ADAPTED_HEADS[kind](tiny("llama", tie_word_embeddings=False)) for _ in range(2))
+    batch, handle = make_batch("llama", 0), patch_model(model)
+    assert_follows(model, model, stock, [[batch]], replica=0, lr=1)
+
+    def loss():
+        assert (output := model(**batch)).logits is None
+        torch.testing.assert_close(output.loss, stock(**batch).loss)
+        return output.loss.item()
+
+    adapted = loss()
+    with model.disable_adapter(), stock.disable_adapter():
+        assert loss() != pytest.approx(adapted)
+    model.merge_adapter(), stock.merge_adapter()
+    assert loss() == pytest.approx(adapted, rel=1e-5) and handle.calls == {"fuse_loss": 4}
+
+
+def test_two_adapters_with_dropout_and_biases_on_a_half_precision_head():
+    losses, models = [], []
+    for is_patched in (True, False):
+        model = tiny("llama")
+        model.lm_head = torch.nn.Linear(24, model.config.vocab_size)
+        model.lm_head.load_state_dict({"weight": tiny("llama").lm_head.weight, "bias": torch.arange(101.0).sin()})
+        model = with_lora(model.bfloat16(), "lm_head", lora_dropout=0.5, lora_bias=True)
+        model.add_adapter("second", replace(model.peft_config["default"], r=3, use_rslora=True))
+        model.base_model.set_adapter(["default", "second"])
+        if is_patched:
+            patch_model(model)
+        output = model.train()(**make_batch("llama", 0, words=30))
+        output.loss.backward()
+        assert (output.logits is None) == is_patched
+        losses.append(output.loss), models.append(model)
+    torch.testing.assert_close(*losses, rtol=5e-3, atol=0)
+    assert relative_error(*models) < 0.03
+
+
+def test_dora_on_the_head_stays_unfused():
+    model, stock = (with_lora(tiny("llama", tie_word_embeddings=False), "lm_head", use_dora=True) for _ in range(2))
+    assert "DoRA" in patch_model(model).skipped["fuse_loss"]
+    with pytest.warns(RuntimeWarning, match="unfused: the head's adapter 'default' is DoRA"):
+        assert_follows(model, model, stock, batches_of("llama", [[{}]]), replica=0, is_fused=False)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("kind", ["lora", "copy"])
+@free_exchanges()
+def test_an_adapted_head_on_ranks(kind):
+    def shard_leaves(model):
+        """As peft's own policy does, this makes a unit of each trainable linear layer."""
+        for module in model.modules():
+            if isinstance(module, torch.nn.Linear) and module.weight.requires_grad:
+                fully_shard(module)
+        shard_by_block(model.get_base_model())
+        return model
+
+    name, whole = "qwen2_5_vl", {"cp_group": dist.group.WORLD, "loss_mode": "micro_batch_mean"}
+    for wrap, options, replica in ((shard_leaves, {"balance_tokens": True}, None), (ddp, whole, 0)):
+        model, stock = (ADAPTED_HEADS[kind](tiny(name, tie_word_embeddings=False)) for _ in range(2))
+        handle = patch_model(model, **options)
+        assert_follows(model, wrap(model), stock, uneven_steps(name, 2 if replica is None else 1), replica=replica)
+        assert replica == 0 or handle.tokens.total.labels_moved
+
+
+@on_ranks(2)
+@free_exchanges()
+def test_a_rank_that_raises_sends_the_adapters_columns_too():
+    model, batch = ADAPTED_HEADS["lora"](tiny("llama")), uneven_steps("llama", 2)[0][dist.get_rank()]
+    handle = patch_model(model, balance_tokens=True)
+    if dist.get_rank():
+        hook = mock.Mock(side_effect=torch.OutOfMemoryError)
+        with model.get_output_embeddings().register_forward_pre_hook(hook), pytest.raises(torch.OutOfMemoryError):
+            model(**batch)
+    else:
+        model(**batch)
+        assert handle.tokens.last.labels_moved
 
 
 @on_ranks(2)
