@@ -72,7 +72,8 @@ def test_a_head_follows_the_state_of_its_adapters(kind):
     assert_follows(model, model, stock, [[batch]], replica=0, lr=1)
 
     def loss():
-        assert (output := model(**batch)).logits is None
+        output = model(**batch)
+        assert output.logits is None
         torch.testing.assert_close(output.loss, stock(**batch).loss)
         return output.loss.item()
 
