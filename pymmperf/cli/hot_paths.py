@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from pymmperf._utils.eager import run_eagerly
 from pymmperf.compat import _host
+from pymmperf.compat._hot_paths import HotPath
 from pymmperf.compat._rebinding import Installation
 
 
@@ -44,23 +45,25 @@ class CallReport:
                 succeeded = not request.code
                 raise
             finally:
-                if succeeded or self._rows():
+                if succeeded or self._called():
                     self._print("at exit")
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         # Loading a distributed checkpoint takes a step with no learning rate, to make the optimiser's state.
-        if not self._has_stepped and (self._rows() or any(group.get("lr", 1) for group in optimizer.param_groups)):
+        if not self._has_stepped and (self._called() or any(group.get("lr", 1) for group in optimizer.param_groups)):
             self._has_stepped, self._rank = True, rank()
             if dist.is_initialized() and _host.argument("pipeline_model_parallel_size", 1) > 1:
                 self._is_last_stage = self._rank == dist.get_world_size() - 1
                 self._expects_host &= self._is_last_stage
             self._print("after the first step")
 
+    def _called(self) -> list[HotPath]:
+        return [path for each in self._installations for path in each.hot_paths if path.was_called]
+
     def _rows(self) -> list[tuple[str, str, str]]:
-        paths = [path for each in self._installations for path in each.hot_paths if path.was_called]
         return [
             (path.name, f"{path.calls}{' + compiled' * path.is_compiled}", ", ".join(sorted(path.backends)) or "torch")
-            for path in paths
+            for path in self._called()
         ]
 
     def _print(self, when: str) -> None:
@@ -70,6 +73,7 @@ class CallReport:
             rows.insert(0, ("hot path", "calls", "back end"))
             names, counts = (max(len(row[column]) for row in rows) for column in (0, 1))
             lines = [f"  {name:<{names}}  {calls:>{counts}}  {backends}" for name, calls, backends in rows]
+            lines += [f"  {path.name}: {path.describe()}" for path in self._called() if path.describe is not None]
             say("\n".join([f"{when}, on rank {self._rank}", *lines]))
         elif self._expects_host and not self._has_warned:
             self._has_warned = True

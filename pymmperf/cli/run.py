@@ -4,11 +4,17 @@ import argparse
 import os
 import runpy
 import sys
+from contextlib import ExitStack
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as python -m does")
     parser.add_argument("-v", "--verbose", action="store_true", help="list every name as it is replaced")
+    parser.add_argument(
+        "--balance-images",
+        action="store_true",
+        help="share each step's images and videos evenly among the ranks of MindSpeed-MM's FSDP2 trainer",
+    )
     parser.add_argument(
         "--check-sizes",
         action=argparse.BooleanOptionalAction,
@@ -36,7 +42,12 @@ def run(options: argparse.Namespace) -> None:
     on_change = say if options.verbose and rank() == 0 else None
     installations = [host.install(on_change=on_change, count_calls=True) for host in (mindspeed, vila)]
     sys.argv = list(options.command)
-    with CallReport(installations, script).printing():
+    with ExitStack() as stack:
+        if options.balance_images:
+            from pymmperf.compat.mindspeed._fsdp_images import balancing_images
+
+            installations.append(stack.enter_context(balancing_images(on_change)))
+        stack.enter_context(CallReport(installations, script).printing())
         if options.module:
             sys.path.insert(0, os.getcwd())
             runpy.run_module(script, run_name="__main__", alter_sys=True)

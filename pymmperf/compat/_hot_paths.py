@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from pymmperf._utils.eager import run_eagerly
 from pymmperf.backend import flag
 
 
@@ -18,6 +19,8 @@ class HotPath:
     """Whether torch.compile has traced a call. Those are not counted, since each new count would recompile."""
     backends: set[str] = field(default_factory=set)
     """Those that the calls' ops were given. It stays empty for a function that needs none of our kernels."""
+    describe: Callable[[], str] | None = None
+    """Says what the calls have gained."""
 
     @property
     def was_called(self) -> bool:
@@ -39,3 +42,15 @@ class HotPath:
                     outer |= self.backends
 
         return counted
+
+    def watch(self, module: torch.nn.Module, count: Callable[[], int]) -> None:
+        """For work that is done inside the calls of `module`, and that keeps its own `count`."""
+
+        def enter(*_: Any) -> None:
+            flag.observed = self.backends
+
+        def leave(*_: Any) -> None:
+            flag.observed, self.calls = None, count()
+
+        module.register_forward_pre_hook(run_eagerly(enter))
+        module.register_forward_hook(run_eagerly(leave), always_call=True)

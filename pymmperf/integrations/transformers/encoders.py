@@ -37,6 +37,8 @@ class TowerPlan(NamedTuple):
     own_calls: int
     """The first ones, which the model makes by itself on this rank. The others are dummy calls."""
     can_trade: bool
+    is_refused: bool
+    """The tower is to be balanced, but this call's items do not allow it."""
 
 
 class EncoderCallSync:
@@ -111,8 +113,8 @@ class EncoderCallSync:
                 else None
                 for call in range(max(calls.max(), min_calls.max()))
             ]
-            can_trade = len(set(shapes[calls > 0].tolist())) <= 1 and bool(shapes.min() >= 0)
-            plans.append(TowerPlan(announcements, int(calls[rank]), can_trade))
+            can_trade = tower.balance and len(set(shapes[calls > 0].tolist())) <= 1 and bool(shapes.min() >= 0)
+            plans.append(TowerPlan(announcements, int(calls[rank]), can_trade, tower.balance and not can_trade))
         return plans
 
 

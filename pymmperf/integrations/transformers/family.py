@@ -73,6 +73,8 @@ class Tower:
     """The module after the encoder, if `features` has one."""
     options: Sequence[str] = ()
     """Arguments of the model that `features` takes too, and that change what the encoder returns."""
+    balance: bool = True
+    """False keeps every item on its rank. Ranks that have none still call the encoder, as FSDP2 needs."""
     uniform_dims: int = 0
     """Ranks can trade items only if this many last dims of their data are equal; else each encodes its own."""
     unused: Sequence[str] = ()

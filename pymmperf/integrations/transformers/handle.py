@@ -238,6 +238,8 @@ class PatchHandle:
         encoders = self._features.encoders
         assert encoders is not None
         path = encoders.family.towers[index].encoder
+        if not encoders.family.towers[index].balance:
+            return part.stock(*args, **kwargs)
         if not self._features.parallel_encoder_calls:
             advice = "pass parallel_encoder_calls=True if all ranks make such calls together"
         elif resolve(self._model, path) is not part.module:
@@ -260,7 +262,7 @@ class PatchHandle:
                 "pass balance_encoder=False, no balance_tokens, no cp_group, and no loss_mode that counts the labels "
                 "of all ranks"
             )
-        if not all(tower.can_trade for tower in call.towers):
+        if any(tower.is_refused for tower in call.towers):
             self._warn_once("does not balance items whose shapes differ between ranks; each rank encodes its own")
         if call.why_not_balanced is not None:
             self._warn_once(f"does not apply balance_tokens to a call in which, on some rank, {call.why_not_balanced}")
