@@ -16,7 +16,7 @@ QUICK_TESTS = $(addprefix tests/, ops/test_segments.py ops/test_zigzag.py ops/te
 	integrations/transformers/test_patch_model.py integrations/transformers/test_trainer.py \
 	test_training_step.py test_docs.py test_docstrings.py test_package.py)
 
-.PHONY: demo test test-quick test-ascend test-cuda test-older test-pretrained test-sanitized test-installs test-aarch64 soak bench lint format native
+.PHONY: demo test test-quick test-ascend test-cuda test-older test-megatron test-pretrained test-sanitized test-installs test-aarch64 soak bench lint format native
 
 demo: native
 	$(BIN)/python examples/train_vlm.py $(ARGS)
@@ -38,6 +38,11 @@ test-cuda: $(VENV)/triton-installed native
 test-older: $(OLDER:%=$(VENV)/transformers-%-installed) native
 	for release in $(OLDER); do PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV))/transformers-$$release-site \
 		$(BIN)/python -m pytest tests/older $(ARGS) || exit; done
+
+# `make test` runs these on the newer megatron-core.
+test-megatron: $(VENV)/megatron-installed native
+	PYTHONPATH=$(abspath $(VENV))/megatron-site $(BIN)/python -m pytest tests/integrations/test_megatron.py \
+		tests/compat/test_hetero_parallel.py -k 'megatron or example' $(ARGS)
 
 test-pretrained: $(VENV)/dev-installed native
 	$(BIN)/python -m pytest -m pretrained tests/integrations/transformers/test_pretrained.py $(ARGS)
@@ -92,6 +97,11 @@ $(ASCEND_VENV)/installed: requirements-ascend.txt pyproject.toml
 $(VENV)/triton-installed: requirements-cuda.txt $(VENV)/dev-installed
 	rm -rf $(VENV)/triton-site
 	$(INSTALL) --no-deps --target $(VENV)/triton-site -r requirements-cuda.txt
+	touch $@
+
+$(VENV)/megatron-installed: tests/integrations/megatron-core-0.12.1.txt $(VENV)/dev-installed
+	rm -rf $(VENV)/megatron-site
+	$(INSTALL) --no-deps --target $(VENV)/megatron-site -r $<
 	touch $@
 
 $(VENV)/transformers-%-installed: tests/older/transformers-%.txt $(VENV)/dev-installed
