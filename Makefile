@@ -6,6 +6,7 @@ INSTALL = $(BIN)/python -m pip install --quiet --no-compile
 CXX_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.asc')
 ASCEND_VENV ?= .venv-ascend
 OLDER ?= 4.57.0 5.6.0
+STACKS ?= $(patsubst tests/stacks/%.txt,%,$(wildcard tests/stacks/*.txt))
 # Otherwise every process that a test starts would compile torch's Python sources anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -16,7 +17,7 @@ QUICK_TESTS = $(addprefix tests/, ops/test_segments.py ops/test_zigzag.py ops/te
 	integrations/transformers/test_patch_model.py integrations/transformers/test_trainer.py \
 	test_training_step.py test_docs.py test_docstrings.py test_package.py)
 
-.PHONY: demo test test-quick test-ascend test-cuda test-older test-megatron test-pretrained test-sanitized test-installs test-aarch64 soak bench lint format native
+.PHONY: demo test test-quick test-ascend test-cuda test-older test-megatron test-stacks test-pretrained test-sanitized test-installs test-aarch64 soak bench lint format native
 
 demo: native
 	$(BIN)/python examples/train_vlm.py $(ARGS)
@@ -43,6 +44,11 @@ test-older: $(OLDER:%=$(VENV)/transformers-%-installed) native
 test-megatron: $(VENV)/megatron-installed native
 	PYTHONPATH=$(abspath $(VENV))/megatron-site $(BIN)/python -m pytest tests/integrations/test_megatron.py \
 		tests/compat/test_hetero_parallel.py -k 'megatron or example' $(ARGS)
+
+# The stack trl-0.29 has its pins in tests/stacks/trl-0.29.txt, and its tests in test_trl.py beside them.
+test-stacks: $(STACKS:%=$(VENV)/stack-%-installed) native
+	for stack in $(STACKS); do PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV))/stack-$$stack-site \
+		$(BIN)/python -m pytest tests/stacks/test_$${stack%-*}.py $(ARGS) || exit; done
 
 test-pretrained: $(VENV)/dev-installed native
 	$(BIN)/python -m pytest -m pretrained tests/integrations/transformers/test_pretrained.py $(ARGS)
@@ -107,4 +113,13 @@ $(VENV)/megatron-installed: tests/integrations/megatron-core-0.12.1.txt $(VENV)/
 $(VENV)/transformers-%-installed: tests/older/transformers-%.txt $(VENV)/dev-installed
 	rm -rf $(VENV)/transformers-$*-site
 	$(INSTALL) --no-deps --target $(VENV)/transformers-$*-site -r $<
+	touch $@
+
+# The published torchvision and torchaudio are built for a CUDA torch. The stacks need only their Python parts.
+$(VENV)/stack-%-installed: SITE = $(VENV)/stack-$*-site
+$(VENV)/stack-%-installed: tests/stacks/%.txt $(VENV)/dev-installed
+	rm -rf $(SITE)
+	$(INSTALL) --no-deps --target $(SITE) -r $<
+	rm -f $(SITE)/torchvision/*.so $(SITE)/torchaudio/lib/*.so
+	if [ -d $(SITE)/torchvision ]; then : > $(SITE)/torchvision/_meta_registrations.py; fi
 	touch $@

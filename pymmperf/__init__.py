@@ -1,5 +1,7 @@
 """The performance layer for training multimodal models with PyTorch."""
 
+from typing import TYPE_CHECKING, Any
+
 from pymmperf._utils import aliases as _aliases
 from pymmperf.backend.flag import active_backend, set_backend, use_backend
 from pymmperf.balance.costs import CostModel
@@ -28,6 +30,9 @@ from pymmperf.loss.linear import linear_cross_entropy
 from pymmperf.ops.rank_table import Plan, plan_balance
 from pymmperf.ops.segments import pad_segments, take_segments, unpad_segments
 from pymmperf.ops.zigzag import zigzag_restore, zigzag_shard
+
+if TYPE_CHECKING:
+    from pymmperf.integrations.transformers.callback import PatchCallback as PatchCallback
 
 __version__ = "0.1.0"
 
@@ -76,3 +81,12 @@ __all__ = [
     "zigzag_restore",
     "zigzag_shard",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`PatchCallback` needs transformers, so it is imported on demand, and `__all__` leaves it out."""
+    if name != "PatchCallback":
+        raise AttributeError(f"module 'pymmperf' has no attribute {name!r}")
+    from pymmperf.integrations.transformers.callback import PatchCallback
+
+    return PatchCallback

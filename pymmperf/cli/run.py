@@ -1,10 +1,12 @@
-"""`pymmperf run`: a training script with MindSpeed-MM and VILA switched over."""
+"""`pymmperf run`: a training script with MindSpeed-MM and VILA switched over, or with its Trainer patched."""
 
 import argparse
 import os
 import runpy
 import sys
 from contextlib import ExitStack
+
+from pymmperf.cli import patch_trainer
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +23,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="whether every gather and all-to-all first exchanges the sizes that it is not given, at the cost of a "
         "host sync",
     )
+    patch_trainer.add_options(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the script and its arguments")
 
 
@@ -29,10 +32,11 @@ def check_script(parser: argparse.ArgumentParser, options: argparse.Namespace) -
         parser.error("name a script")
     if not options.module and not os.path.exists(options.command[0]):
         parser.error(f"there is no script {options.command[0]!r}")
+    patch_trainer.check_options(parser, options)
 
 
 def run(options: argparse.Namespace) -> None:
-    """Run a script unchanged, with MindSpeed-MM's and VILA's hot paths replaced."""
+    """Run a script unchanged, with MindSpeed-MM's and VILA's hot paths replaced, or its Trainer's model patched."""
     from pymmperf.cli.hot_paths import CallReport, rank, say
     from pymmperf.compat import _host, mindspeed, vila
 
@@ -47,7 +51,8 @@ def run(options: argparse.Namespace) -> None:
             from pymmperf.compat.mindspeed._fsdp_images import balancing_images
 
             installations.append(stack.enter_context(balancing_images(on_change)))
-        stack.enter_context(CallReport(installations, script).printing())
+        stack.enter_context(CallReport(installations, script, expects_host=not options.patch_trainer).printing())
+        stack.enter_context(patch_trainer.applied(options))
         if options.module:
             sys.path.insert(0, os.getcwd())
             runpy.run_module(script, run_name="__main__", alter_sys=True)

@@ -52,7 +52,7 @@ class Installation:
         self._count_calls = count_calls
         self._counted: list[Any] = []
         self._waiting, self._on_change, self._undo = list(units), on_change, ExitStack()
-        self._finder = _AfterImport({unit.host for unit in units}, self._patch)
+        self._finder = AfterImport({unit.host for unit in units}, self._patch)
         sys.meta_path.insert(0, self._finder)
         for name in (name for name in self.waiting if name in sys.modules):
             self._patch(sys.modules[name])
@@ -188,7 +188,7 @@ def rebind_everywhere(theirs: Any, ours: Any, undo: ExitStack) -> None:
     undo.callback(_swap, ours, theirs, _is_foreign, direct_users)
 
 
-class _AfterImport(importlib.abc.MetaPathFinder):
+class AfterImport(importlib.abc.MetaPathFinder):
     """Calls back once a module has run, before anything can import names from it."""
 
     def __init__(self, names: set[str], callback: Callable[[ModuleType], None]) -> None:

@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
 from functools import wraps
-from typing import Any, Literal, NoReturn, ParamSpec
+from typing import Any, Literal, NoReturn, ParamSpec, Protocol
 
 import torch.distributed as dist
 
@@ -23,6 +23,12 @@ from pymmperf.ops.rank_table.balance import as_tolerance
 STATE_VERSION = 1
 
 _Arguments = ParamSpec("_Arguments")
+
+
+class KnowsModel(Protocol):
+    """A `PatchHandle`, which lies in a layer above this one."""
+
+    def sample_options(self, pack: bool = False) -> dict[str, Any]: ...
 
 
 class _InvalidCall:
@@ -72,6 +78,9 @@ def balance_samples(
     filler: bool = True,
     prefetch: int = 0,
     tolerance: float = 0.01,
+    patch: KnowsModel | None = None,
+    pack: bool = False,
+    keep_count: bool = False,
 ) -> "SampleBalancer":
     """Wrap each rank's batches, and yield micro-batches whose costs are alike on all ranks at every micro-step.
 
@@ -96,6 +105,10 @@ def balance_samples(
         filler: if samples run short, give an idle rank a dummy sample of one token, rather than no samples.
         prefetch: how many batches a thread reads ahead.
         tolerance: samples move only if the step gains more than this share.
+        patch: the handle of `patch_model`, whose model gives the defaults of `token_ids` and `costs`.
+        pack: lay each micro-batch's samples end to end in one row, as many as make the rows cost alike. The row has
+            `position_ids` and `use_cache=False` in place of a mask. A model with M-RoPE needs `patch` for those.
+        keep_count: yield as many micro-batches in a step as were read, for a trainer that counts them.
 
     Returns:
         An iterable of dicts with the batches' fields, padded anew. It can be saved and resumed.
@@ -112,11 +125,14 @@ def balance_samples(
     """
     if not isinstance(batches, Iterable) or isinstance(batches, Mapping):
         raise TypeError(f"batches must be an iterable of dicts, such as a DataLoader, got a {type(batches).__name__}")
+    if patch is not None and not hasattr(patch, "sample_options"):
+        raise TypeError(f"patch must be what patch_model returns, got a {type(patch).__name__}")
+    known = {} if patch is None else patch.sample_options(bool(pack))
     options = Options(
         micro_batch_size=micro_batch_size,
         batches_per_step=batches_per_step,
-        token_ids=dict(token_ids or {}),
-        costs=dict(costs or {}),
+        token_ids={**known.get("token_ids", {}), **(token_ids or {})},
+        costs={**known.get("costs", {}), **(costs or {})},
         media={**STANDARD_MEDIA, **(media or {})},
         fields=dict(fields or {}),
         fill=dict(fill or {}),
@@ -124,6 +140,9 @@ def balance_samples(
         pad_to_multiple=pad_to_multiple,
         filler=bool(filler),
         tolerance=as_tolerance(tolerance),
+        keep_count=bool(keep_count),
+        pack=bool(pack),
+        positions=known.get("positions"),
     )
     return SampleBalancer(batches, options, resolve_group(group), as_int("prefetch", prefetch, minimum=0))
 
@@ -250,6 +269,10 @@ class _Pass:
 
     def __init__(self, balancer: SampleBalancer) -> None:
         self._balancer = balancer
+
+    @property
+    def ends_step(self) -> bool:
+        return self._balancer.ends_step
 
     def __iter__(self) -> "_Pass":
         return self

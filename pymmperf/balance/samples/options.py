@@ -37,6 +37,9 @@ class Options:
     pad_to_multiple: int = 1
     filler: bool = True
     tolerance: float = 0.01
+    keep_count: bool = False
+    pack: bool = False
+    positions: Callable[[Mapping[str, Any]], Any] | None = None
 
     def __post_init__(self) -> None:
         if self.micro_batch_size is not None:
@@ -45,6 +48,10 @@ class Options:
         check_token_count("pad_to_multiple", as_int("pad_to_multiple", self.pad_to_multiple, minimum=1))
         if self.side is not None:
             check_choice("side", self.side, ("left", "right"))
+        if self.pack and (self.side == "left" or self.pad_to_multiple > 1 or self.micro_batch_size is not None):
+            raise ValueError("pack=True does not combine with side, pad_to_multiple or micro_batch_size")
+        if self.keep_count and self.micro_batch_size is not None:
+            raise ValueError("keep_count and micro_batch_size both decide the number of micro-batches; give only one")
         for name, media in self.media.items():
             if not isinstance(media, Media):
                 raise TypeError(f"media[{name!r}] must be a Media, got {media!r}")

@@ -34,12 +34,12 @@ class Schedule(NamedTuple):
 
 
 def plan_whole_batches(
-    given: Schedule, costs: FloatArray, sizes: IntArray, world_size: int, tolerance: float
+    given: Schedule, costs: FloatArray, sizes: IntArray, world_size: int, tolerance: float, min_steps: int = 1
 ) -> Schedule:
     """Like `plan_schedule`, but the `given` micro-batches stay together."""
     slots, batch_of = np.unique(given.ranks * MAX_RANKS + given.micro_steps, return_inverse=True)
     sums = np.bincount(batch_of, costs).astype(np.float64), sum_by_rank(sizes, batch_of, len(slots))
-    planned = plan_schedule(*sums, slots // MAX_RANKS, world_size, 1, tolerance)
+    planned = plan_schedule(*sums, slots // MAX_RANKS, world_size, 1, tolerance, min_steps)
     return Schedule(planned.micro_steps[batch_of], planned.ranks[batch_of])
 
 
@@ -49,13 +49,29 @@ def as_given(owners: IntArray, micro_batch_size: int) -> Schedule:
 
 
 def plan_schedule(
-    costs: FloatArray, sizes: IntArray, owners: IntArray, world_size: int, micro_batch_size: int, tolerance: float
+    costs: FloatArray,
+    sizes: IntArray,
+    owners: IntArray,
+    world_size: int,
+    micro_batch_size: int,
+    tolerance: float,
+    min_steps: int = 1,
+    packs: bool = False,
 ) -> Schedule:
-    """The fewest micro-steps that hold the samples. A micro-batch is empty only if there are too few samples."""
-    steps = -(-len(costs) // (world_size * micro_batch_size))
+    """The fewest micro-steps that hold the samples. A micro-batch is empty only if there are too few samples.
+
+    If it `packs`, only the number of micro-steps follows from `micro_batch_size`, and a row takes any number.
+    """
+    steps = max(min_steps, -(-len(costs) // (world_size * micro_batch_size)))
     exact = as_integer_costs(costs)
     best, best_time = None, 0
-    for schedule in _candidates(exact, sizes, owners, world_size, steps, micro_batch_size, tolerance):
+    candidates = list(_candidates(exact, sizes, owners, world_size, steps, micro_batch_size, tolerance))
+    if packs and steps * world_size <= MAX_RANKS:
+        start = candidates[0].micro_steps * world_size + candidates[0].ranks
+        slots = plan_balance(exact, start, steps * world_size, sizes=sizes, tolerance=tolerance).destinations.numpy()
+        if len(np.unique(slots)) >= len(np.unique(start)):
+            candidates.append(_heaviest_first(exact, Schedule(*np.divmod(slots, world_size)), world_size, steps))
+    for schedule in candidates:
         loads = sum_by_rank(exact, schedule.micro_steps * world_size + schedule.ranks, steps * world_size)
         time = int(loads.reshape(steps, world_size).max(axis=1).sum())
         if best is None or time * (1 + tolerance) < best_time:
@@ -78,6 +94,8 @@ def _candidates(
     by_holding = np.argsort(np.argsort(-held, kind="stable"))
     each, spare = divmod(len(costs), steps * ranks)
     places = each + (np.arange(steps)[:, None] * ranks + by_holding < spare)
+    if not places[-1].any():  # More micro-steps were asked for than the samples need.
+        places = (np.arange(steps)[:, None] + by_holding * steps < spare).astype(np.int64)
     # All micro-batches alike. That is out of reach if one sample outweighs their mean.
     if batch_size > 1 and steps * ranks <= MAX_RANKS and costs.max() <= costs.sum() // (steps * ranks):
         start = np.minimum(given.micro_steps, steps - 1) * ranks + owners

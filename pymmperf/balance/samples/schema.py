@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pymmperf.balance.samples.batch import BatchMeta, Path, Reading, Sample, name_of
 from pymmperf.balance.samples.options import IDS, LABELS, MASK, MEDIA, PACK, POSITION, SAMPLE, SLOTS, TOKEN, Options
+from pymmperf.balance.samples.packing import POSITIONS, pack_row
 from pymmperf.context_parallel.documents import DUMMY_MARK
 from pymmperf.distributed.groups import current_device
 from pymmperf.distributed.tensor_meta import FREE, TensorMeta, resized
@@ -70,7 +71,14 @@ class Schema:
         self._warn_of_per_item_fields([meta for _, meta in metas])
         if self._is_packed and self._options.side == "left":
             _warn("rows that are packed by position_ids are padded on the right, since a mask would join the documents")
+        has_grids = any(name_of(path).endswith("_grid_thw") for path in paths)
+        if self._options.pack and has_grids and self._options.positions is None and (POSITIONS,) not in paths:
+            raise ValueError("to be packed, batches with grids need M-RoPE's position_ids, or patch to make them")
         for path, reading in self._readings.items():
+            if self._options.pack and (self._is_packed or reading.kind == PACK):
+                raise ValueError("pack=True is for padded batches, but these are packed already")
+            if self._options.pack and reading.kind in (TOKEN, POSITION) and reading.container != "tensor":
+                raise ValueError(f"pack=True needs tensors, but {name_of(path)} is {reading.container!r}")
             if reading.meta is not None:
                 try:  # Now, while every rank would raise.
                     as_fill(self._fill(path), reading.meta.dtype)
@@ -139,7 +147,8 @@ class Schema:
             samples = [self._dummy_sample()]
         flat, lengths, multiple = dict(constants), [len(x[IDS,]) for x in samples], self._options.pad_to_multiple
         length = -(-max([min_length, *lengths]) // multiple) * multiple
-        side = "right" if self._is_packed else self._options.side or ("left" if self._sides == {"left"} else "right")
+        side = self._options.side or ("left" if self._sides == {"left"} else "right")
+        side = "right" if self._is_packed or self._options.pack else side
         for path, reading in self._readings.items():
             values = [sample.get(path) for sample in samples]
             if reading.kind in (PACK, MEDIA, SLOTS):
@@ -161,6 +170,8 @@ class Schema:
                     setattr(padded, DUMMY_MARK, True)
                 flat[path] = self._wrapped(padded, reading)
 
+        if self._options.pack and samples and not is_dummy:
+            return nested(pack_row(flat, self.kinds, lengths, self._fill((LABELS,)), self._options.positions))
         is_padded, has_mask = min(lengths, default=length) < length, (MASK,) in self._readings
         if is_padded and side == "left" and not has_mask:  # On the right, causal attention hides the padding.
             ids = self._readings[IDS,]

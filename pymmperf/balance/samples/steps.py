@@ -124,16 +124,22 @@ class Steps:
         """Return the schedules without balancing and with it."""
         costs, sizes, lengths, loaded = step.costs, step.sizes, step.lengths, step.loaded
         size, tolerance, ranks = self._options.micro_batch_size, self._options.tolerance, self._group.size()
-        if packs := [name_of(path) for path, kind in self._pool.schema.kinds.items() if kind == PACK]:
+        if bounds := [name_of(path) for path, kind in self._pool.schema.kinds.items() if kind == PACK]:
             if size not in (None, 1):
-                raise ValueError(f"{packs[0]} describes a packed batch, so micro_batch_size must be 1, got {size}")
+                raise ValueError(f"{bounds[0]} describes a packed batch, so micro_batch_size must be 1, got {size}")
             size = 1
+        steps = int(loaded.micro_steps.max()) + 1 if self._options.keep_count else 1
         if size is not None:
-            return as_given(loaded.ranks, size), plan_schedule(costs, sizes, loaded.ranks, ranks, size, tolerance)
+            return as_given(loaded.ranks, size), plan_schedule(
+                costs, sizes, loaded.ranks, ranks, size, tolerance, steps
+            )
         self._max_samples = max(self._max_samples, loaded.max_tokens(np.ones_like(lengths)))
         self._max_tokens = max(self._max_tokens, loaded.max_tokens(lengths))
-        schedule = plan_schedule(costs, sizes, loaded.ranks, ranks, self._max_samples, tolerance)
+        packs = self._options.pack
+        schedule = plan_schedule(costs, sizes, loaded.ranks, ranks, self._max_samples, tolerance, steps, packs)
         # Batches made to a token budget hold many short samples or few long ones. Many long ones would not fit.
-        if schedule.max_tokens(lengths) > self._max_tokens:
-            schedule = plan_whole_batches(loaded, costs, sizes, ranks, tolerance)
+        if (
+            schedule.loads(lengths.astype(np.float64), ranks).max() if packs else schedule.max_tokens(lengths)
+        ) > self._max_tokens:
+            schedule = plan_whole_batches(loaded, costs, sizes, ranks, tolerance, steps)
         return loaded, schedule

@@ -16,7 +16,12 @@ from pymmperf.context_parallel.documents import DOCUMENT_FIELDS
 from pymmperf.distributed.groups import SOLO
 from pymmperf.distributed.metadata import all_gather_metadata, share_error
 from pymmperf.integrations.transformers import batch
-from pymmperf.integrations.transformers.context_parallel import SAME_BATCH_HINT, ShardedDecoder, describe_sequence
+from pymmperf.integrations.transformers.context_parallel import (
+    SAME_BATCH_HINT,
+    ShardedDecoder,
+    check_recording,
+    describe_sequence,
+)
 from pymmperf.integrations.transformers.encoders import EncoderCallSync, EncoderPass, TowerPlan
 from pymmperf.integrations.transformers.family import ModelFamily, resolve
 from pymmperf.integrations.transformers.loss import CallLoss, LossOptions
@@ -42,6 +47,7 @@ class Features(NamedTuple):
     parallel_encoder_calls: bool = False
     tokens: TokenBalancer | None = None
     images: PackedEncoders | None = None
+    always_fuses: bool = False
 
 
 class DecoderPlan(Protocol):
@@ -103,6 +109,7 @@ class ModelCall:
                 own = tokens.describe(model, self._family, inputs, host, fuses)
                 metadata.info, described["tokens"] = own.format, own.sizes
             if is_sharded:
+                check_recording(model, self._family, inputs)
                 describe_sequence(sequence, inputs, host, fuses)
             metadata.same["counting the labels of all ranks"] = loss.needs_all_ranks
             metadata.sizes = _join(described)

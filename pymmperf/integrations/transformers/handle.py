@@ -1,6 +1,6 @@
 """The installed patch: overrides of `forward` on the model, its base model, its decoder and its encoders."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -12,9 +12,10 @@ from pymmperf._utils.eager import is_recomputing
 from pymmperf._utils.overrides import Override
 from pymmperf._utils.versions import base_model_of, is_inside_ddp_join
 from pymmperf.balance.encoder.arguments import innermost_module, positional_names
-from pymmperf.balance.report import BalanceReport
+from pymmperf.balance.report import BalanceReport, Reporting
 from pymmperf.balance.tokens.report import TokenReports
 from pymmperf.distributed.groups import SOLO
+from pymmperf.integrations.transformers import stacks
 from pymmperf.integrations.transformers.attention import route_attention
 from pymmperf.integrations.transformers.call import KEYWORD, Features, ModelCall
 from pymmperf.integrations.transformers.context_parallel import ShardedDecoder
@@ -27,12 +28,15 @@ from pymmperf.integrations.transformers.loss import (
     warn_bypassed,
     why_not_fused,
 )
+from pymmperf.integrations.transformers.outputs import explain_missing_logits
 from pymmperf.integrations.transformers.packed_decoder import PackedDecoder, route_recurrent_modules
+from pymmperf.integrations.transformers.registry import find_model
+from pymmperf.integrations.transformers.samples import sample_options
 from pymmperf.integrations.transformers.tokens import why_not_cut
 from pymmperf.integrations.transformers.trainer import TrainerPatch
 
 _HANDLE = "_pymmperf_patch"
-_FEATURES = ("balance_encoder", "fuse_loss", "loss_mode", "context_parallel", "balance_tokens")
+_FEATURES = ("balance_encoder", "fuse_loss", "loss_mode", "context_parallel", "balance_tokens", "balance_samples")
 
 
 def remove_patch(model: Any) -> None:
@@ -53,7 +57,15 @@ class PatchHandle:
         {'fuse_loss': 1}
     """
 
-    def __init__(self, model: Any, stock_class: Any, family: ModelFamily, features: Features, trainer: Any) -> None:
+    def __init__(
+        self,
+        model: Any,
+        stock_class: Any,
+        family: ModelFamily,
+        features: Features,
+        trainer: Any,
+        samples: Mapping[str, Any] | None = None,
+    ) -> None:
         self.__setstate__({})
         self._model, self._features = model, features
         self._family = replace(family, towers=(), check=None)  # Without its functions, the model can be pickled.
@@ -66,16 +78,20 @@ class PatchHandle:
         if (mode := features.loss.mode) is not None:
             # A Trainer that is made later reads this, and then passes the step's count of labels or withholds it.
             self._overrides.append(Override(model, "accepts_loss_kwargs", mode == "token_mean"))
-            if trainer is not None:
-                self._trainer_patch = TrainerPatch(
-                    trainer, mode, SOLO if features.ranks is None else features.ranks.all
-                )
+        if trainer is not None:
+            self._trainer_patch = TrainerPatch(
+                trainer,
+                mode,
+                SOLO if features.ranks is None else features.ranks.all,
+                None if samples is None else {**samples, "patch": self},
+                self._balances_call if features.encoders is not None and len(family.towers) == 1 else None,
+            )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Models that an earlier release has pickled lack the attributes that are set here."""
         self._parts: list[PartForward] = []
         self._call: ModelCall | None = None
-        self._is_paused, self._covers_encoders = False, False
+        self._is_paused = self._covers_encoders = self._needs_only_loss = False
         self._warned: dict[str, None] = {}
         self._counts = torch.zeros(16, dtype=torch.int64, device="cpu")  # Python integers would cause recompilation.
         vars(self).update(state)
@@ -113,7 +129,7 @@ class PatchHandle:
 
     @property
     def applied(self) -> tuple[str, ...]:
-        """Those in effect of "balance_encoder", "fuse_loss", "loss_mode", "context_parallel" and "balance_tokens"."""
+        """The features in effect, by the names of their keywords. That of `cp_group` is "context_parallel"."""
         return self._features.applied
 
     @property
@@ -123,8 +139,9 @@ class PatchHandle:
 
     @property
     def calls(self) -> dict[str, int]:
-        """For each applied feature, the number of calls in which it has run on this rank."""
-        return {name: int(self._counts[_FEATURES.index(name)]) for name in self.applied}
+        """For each applied feature, the number of calls in which it has run on this rank, or for samples, steps."""
+        counts = dict(zip(_FEATURES, self._counts.tolist(), strict=False), balance_samples=self.samples.total.calls)
+        return {name: counts[name] for name in self.applied}
 
     @property
     def last(self) -> BalanceReport:
@@ -140,6 +157,16 @@ class PatchHandle:
     def tokens(self) -> TokenReports:
         """What `balance_tokens` gained: `tokens.last` in the latest call, and `tokens.total` in all of them."""
         return self._features.tokens or TokenReports()
+
+    @property
+    def samples(self) -> Reporting:
+        """What `balance_samples` gained under the trainer: `samples.last` in the latest step, and `samples.total`."""
+        return self._trainer_patch or Reporting()
+
+    def sample_options(self, pack: bool = False) -> dict[str, Any]:
+        """Return the token ids, costs and positions that `balance_samples(..., patch=handle)` takes from the model."""
+        family = find_model(self._model).family or ModelFamily()
+        return sample_options(self._model, family, "balance_encoder" in self.applied, pack)
 
     def __str__(self) -> str:
         reasons = "".join(f"; not {name}, because {reason}" for name, reason in self.skipped.items())
@@ -162,11 +189,29 @@ class PatchHandle:
         with Override(self, "_is_paused", True):
             yield
 
+    @contextmanager
+    def loss_only(self) -> Iterator[None]:
+        """Inside the block, evaluation calls with labels are fused too, and so return no logits."""
+        with Override(self, "_needs_only_loss", True):
+            yield
+
+    def _balances_call(self, wrapper: nn.Module) -> bool:
+        is_step = self._model.training and torch.is_grad_enabled() and not self._is_paused
+        return is_step and any(module is self._model for module in wrapper.modules())
+
+    def _find_caller(self) -> stacks.Caller | None:
+        """Ask at each call, so that it does not matter when the trainer was made, nor which is the latest."""
+        if torch.compiler.is_compiling() or not self._features.fuses or (caller := stacks.calling_trainer()) is None:
+            return None
+        return caller if stacks.trains(caller.trainer, self._model) else None
+
     def _forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._overrides:  # A wrapper added after the patch may still call it once it is removed.
             return stock(*args, **kwargs)
         model, features, denominator = self._model, self._features, kwargs.pop(DENOMINATOR, None)
-        if self._is_paused or not (model.training or features.parallel_evaluation):
+        caller = self._find_caller()
+        may_fuse = model.training or self._needs_only_loss or (caller is not None and caller.needs_only_loss)
+        if self._is_paused or not (may_fuse or features.parallel_evaluation):
             check_not_dropped(model, denominator)
             return stock(*args, **kwargs)
         names = self._argument_names[: len(args)]
@@ -180,7 +225,7 @@ class PatchHandle:
                 "a training call without labels. A Trainer with label smoothing or a compute_loss_func withholds them, "
                 "and makes the loss itself"
             )
-        fuses = model.training and has_labels and self._can_fuse()
+        fuses = may_fuse and has_labels and self._can_fuse(caller)
         loss = CallLoss(model, inputs, features.loss, denominator, SOLO if ranks is None else ranks.all, fuses)
         call = ModelCall(model, self._family, features, inputs, ranks)
         with ExitStack() as stack:
@@ -189,7 +234,7 @@ class PatchHandle:
             output = self._run(call, stock, names, args, kwargs, {"return_dict": True} if fuses else {})
         output = loss.finish(output)
         self._count(fuse_loss=fuses, loss_mode=loss.mode is not None)
-        return output
+        return explain_missing_logits(output) if fuses and not torch.compiler.is_compiling() else output
 
     def _part_forward(self, part: PartForward, args: Any, kwargs: dict[str, Any]) -> Any:
         carried, forward = kwargs.pop(KEYWORD, None), part.stock
@@ -276,11 +321,14 @@ class PatchHandle:
         self._count(balance_encoder=is_balanced, context_parallel=isinstance(call.decoder, ShardedDecoder))
         return output
 
-    def _can_fuse(self) -> bool:
+    def _can_fuse(self, caller: stacks.Caller | None) -> bool:
         """Ask at each call, since adapters and hooks may have come after the patch."""
         if not self._features.fuses:
             return False
-        if (reason := why_not_fused(self._model, self._has_stock_forward)) is not None:
+        reason = None
+        if caller is not None and not (self._features.always_fuses and self._model.training):
+            reason = stacks.why_not_fused_under(caller.trainer)
+        if (reason := reason or why_not_fused(self._model, self._has_stock_forward)) is not None:
             self._warn_once(f"leaves the loss unfused: {reason}")
         return reason is None
 

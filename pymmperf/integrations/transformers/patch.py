@@ -1,7 +1,8 @@
 """`patch_model`: balanced encoders, a fused loss and context parallelism for stock transformers models."""
 
 import warnings
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch.distributed as dist
@@ -16,13 +17,15 @@ from pymmperf.integrations.transformers.encoders import EncoderCallSync
 from pymmperf.integrations.transformers.family import ModelFamily
 from pymmperf.integrations.transformers.forward import runs_forward_of
 from pymmperf.integrations.transformers.handle import PatchHandle, remove_patch
-from pymmperf.integrations.transformers.loss import LossOptions, why_not_fused
+from pymmperf.integrations.transformers.loss import LossOptions, warn_bypassed, why_not_fused
 from pymmperf.integrations.transformers.probe import why_not_fused_by_trial
 from pymmperf.integrations.transformers.ranks import Ranks
 from pymmperf.integrations.transformers.registry import find_model
 from pymmperf.integrations.transformers.releases import check_paths, without_unsupported
+from pymmperf.integrations.transformers.samples import sample_options
+from pymmperf.integrations.transformers.stacks import why_not_fused_under
 from pymmperf.integrations.transformers.tokens import TokenBalancer, why_not_balanced
-from pymmperf.integrations.transformers.trainer import check_trainer, correct_label_counts
+from pymmperf.integrations.transformers.trainer import check_trainer, checked_sample_options, correct_label_counts
 from pymmperf.integrations.transformers.vision import PackedEncoders
 from pymmperf.loss.modes import MODES, LossMode
 from pymmperf.ops.checks import as_int, check_choice
@@ -38,7 +41,8 @@ def patch_model(
     cp_group: GroupLike = None,
     balance_encoder: bool = True,
     balance_tokens: bool = False,
-    fuse_loss: bool = True,
+    balance_samples: bool | Mapping[str, Any] = False,
+    fuse_loss: bool | Literal["always"] = True,
     loss_mode: LossMode | None = None,
     trainer: "Trainer | None" = None,
     parallel_evaluation: bool = False,
@@ -48,9 +52,9 @@ def patch_model(
     """Speed up the training of a transformers model, with the same loss and gradients.
 
     Call it on every rank, after `init_process_group` and before DDP or `fully_shard`. It changes no parameter
-    and no checkpoint key, and only training calls differ: evaluation and `generate` run the stock code and no
-    collective. Patching again replaces the earlier patch. A model of no known family gets what is safe, and a
-    warning says what that is; `register_family` describes further ones.
+    and no checkpoint key, and only training calls differ: evaluation and `generate` make no collective, and
+    return the stock logits unless a Trainer wants only the loss. Patching again replaces the earlier patch. A model of
+    no known family gets what is safe, and a warning says what that is; `register_family` describes further ones.
 
     With `balance_encoder`, `cp_group` or `loss_mode`, it makes a process group and all-gathers the options. A training
     call then makes one all-gather of sizes, and for each encoder call in which items move, an all-to-all each way.
@@ -69,10 +73,14 @@ def patch_model(
         balance_tokens: compute no padding, and move and cut samples so that the ranks of `dp_group` do equal work in
             the decoder. Results return to the rank whose batch they belong to, with ones at padding and no cache.
             All ranks have to make equally many training calls. It does not combine with `cp_group`.
-        fuse_loss: compute the loss without the logits. A training call with labels then returns `logits=None`.
+        balance_samples: regroup the samples of each of `trainer`'s steps among the ranks and micro-batches. A dict
+            holds keywords of `balance_samples`, such as {"pack": True}.
+        fuse_loss: compute the loss without the logits. A training call with labels then returns `logits=None`. Under a
+            Trainer whose code reads logits, the loss stays unfused unless this is "always".
         loss_mode: a mode of `causal_lm_loss`; None normalises as the stock model does. With a mode, a training call
             takes the keyword `loss_denominator`, for gradient accumulation.
-        trainer: the model's `transformers.Trainer`, which then applies `loss_mode` to each whole optimiser step.
+        trainer: the model's `transformers.Trainer`, which then applies `loss_mode` and `balance_samples` to each whole
+            optimiser step. `PatchCallback` passes it for you.
         parallel_evaluation: evaluation calls with labels are balanced and context-parallel too, so all ranks must
             make them together. FSDP2 needs that to evaluate batches whose modalities differ between ranks.
         parallel_encoder_calls: calls of an encoder from outside the model are balanced too while the model trains,
@@ -103,8 +111,9 @@ def patch_model(
     if balances or balance_tokens or loss_mode is not None:
         warn_if_too_early("patch_model", dp_group)
     has_peers = dist.is_initialized() and dist.get_world_size() > 1
-    needs_ranks = balance_tokens or (has_peers and (balances or cp_group is not None or loss_mode))
-    ranks = Ranks(dp_group, cp_group) if needs_ranks else None
+    needs_ranks = balance_tokens or (has_peers and (balances or cp_group is not None or loss_mode or balance_samples))
+    moves_tensors = balances or balance_tokens or balance_samples or cp_group is not None
+    ranks = Ranks(dp_group, cp_group, metadata_only=not moves_tensors) if needs_ranks else None
 
     with all_gather_metadata(SOLO if ranks is None else ranks.all, "patch_model") as metadata:
         if workspace_bytes is not None:
@@ -114,7 +123,13 @@ def patch_model(
             if not has_stock_loss(target) or getattr(target.config, "is_encoder_decoder", False):
                 raise ValueError(f"loss_mode needs transformers' next-token loss, but {name} has another loss_function")
         if trainer is not None:
-            check_trainer(trainer, target, loss_mode)
+            check_trainer(trainer, target, loss_mode, bool(balance_tokens or balance_samples))
+        if isinstance(fuse_loss, str):
+            check_choice("a string for fuse_loss", fuse_loss, ("always",))
+        if (samples := checked_sample_options(balance_samples, trainer, loss_mode)) is not None:
+            if cp_group is not None:
+                raise ValueError("balance_samples does not combine with cp_group, whose ranks share one batch")
+            sample_options(target, family, balances, bool(samples.get("pack")))  # It refuses some models.
         if cp_group is not None:
             resolve_group(cp_group, "cp_group")
         family, refused = without_unsupported(target, stock_class, family)
@@ -136,7 +151,8 @@ def patch_model(
             "balance_encoder": balances,
             "balance_tokens": bool(balance_tokens),
             "support for balance_tokens": bool(balance_tokens and family.balance_tokens),
-            "fuse_loss": bool(fuse_loss),
+            "balance_samples": samples is not None,
+            "fuse_loss": fuse_loss if fuse_loss == "always" else bool(fuse_loss),
             "loss_mode": loss_mode,
             "giving a trainer with loss_mode": trainer is not None and loss_mode is not None,
             "parallel_evaluation": bool(parallel_evaluation),
@@ -167,7 +183,10 @@ def patch_model(
         if encoders is not None:
             encoders.cut_images(images.cuttings)
     fuses = bool(fuse_loss)
-    if fuse_loss:
+    if fuse_loss and fuse_loss != "always" and trainer is not None and (reason := why_not_fused_under(trainer)):
+        fuses, skipped["fuse_loss"] = False, reason
+        warn_bypassed(f"leaves the loss unfused: {reason}")
+    elif fuse_loss:
         reason = why_not_fused(target, runs_forward_of(target, stock_class))
         if not family.trust_head and (reason := reason or why_not_fused_by_trial(target)) is not None:
             fuses, is_surprise = False, True
@@ -180,13 +199,24 @@ def patch_model(
         "loss_mode": loss_mode is not None,
         "context_parallel": cp_group is not None,
         "balance_tokens": tokens is not None,
+        "balance_samples": samples is not None,
     }
     applied = tuple(feature for feature, holds in is_applied.items() if holds)
     loss = LossOptions(loss_mode, workspace_bytes, family.softcap)
     features = Features(
-        ranks, encoders, fuses, loss, bool(parallel_evaluation), applied, skipped, bool(parallel_encoder_calls), tokens
+        ranks,
+        encoders,
+        fuses,
+        loss,
+        bool(parallel_evaluation),
+        applied,
+        skipped,
+        bool(parallel_encoder_calls),
+        tokens,
+        images=images,
+        always_fuses=fuse_loss == "always",
     )
-    handle = PatchHandle(target, stock_class, family, features._replace(images=images), trainer)
+    handle = PatchHandle(target, stock_class, family, features, trainer, samples)
     if loss_mode == "token_mean" and trainer is None:
         correct_label_counts()
     if is_surprise:

@@ -17,15 +17,19 @@ from pymmperf.ops.cross_entropy.arguments import is_dtensor
 class Ranks:
     """Every rank of the job makes one."""
 
-    def __init__(self, dp_group: GroupLike, cp_group: GroupLike) -> None:
+    def __init__(self, dp_group: GroupLike, cp_group: GroupLike, metadata_only: bool = False) -> None:
         with all_gather_metadata(resolve_group(None), "patch_model") as metadata:  # These decide which groups are made.
             if cp_group is not None:
                 resolve_group(cp_group, "cp_group")
             metadata.same["giving a cp_group of several ranks"] = cp_group is not None
             metadata.same["giving dp_group beside cp_group"] = cp_group is not None and dp_group is not None
+            metadata.sizes = [int(metadata_only)]
+        metadata_only = bool(np.all(metadata.all_sizes))  # Ranks that differ here raise once the group is made.
         self._sequence = SharedGroup(SOLO if cp_group is None else separate_group(cp_group))
         spans_cp = cp_group is None or dp_group is None
-        self._all = SharedGroup(separate_group(dp_group) if spans_cp else joint_group(dp_group, cp_group))
+        self._all = SharedGroup(
+            separate_group(dp_group, metadata_only=metadata_only) if spans_cp else joint_group(dp_group, cp_group)
+        )
         self._has_checked_model = False
 
     @property
