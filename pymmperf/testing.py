@@ -41,8 +41,8 @@ def check_family(model: nn.Module, batches: Sequence[Mapping[str, Any]], *, tole
 
     It runs in one process, on a copy of the model in fp32, so a model with few layers and random weights is best. It
     rehearses what each rank would do: the dummy call of a text-only rank, encoding every item apart from the others,
-    the fused loss, and `balance_tokens`. To the given batches it adds padded ones and ones with text alone. It cannot
-    check `context_parallel` or `after_towers`, which need several ranks.
+    the fused loss, `balance_tokens` and `share_prefixes`. To the given batches it adds padded ones and ones with text
+    alone. It cannot check `context_parallel` or `after_towers`, which need several ranks.
 
     Args:
         model: a transformers model without dropout, not yet sharded. It is left as it is.
@@ -141,6 +141,9 @@ class _Check:
             if family.balance_tokens and not has_wrong_calls:
                 with self._noting("balance_tokens is wrong, so check the fields that describe the decoder", case):
                     self._check_patch(case, balance_tokens=True, fuse_loss=False)
+        if family.balance_tokens and not self._faults:
+            with self._noting("share_prefixes is wrong, so check relative_positions", made[0]):
+                self._check_patch(made[0], share_prefixes=True, fuse_loss=False)
         return list(self._faults.values())
 
     @contextmanager
@@ -277,7 +280,7 @@ class _Check:
         joined = [torch.cat([x.tensor for x in same], fields[same[0].field].dim) for same in zip(*leaves, strict=True)]
         return with_tensors(outputs[0], leaves[0], joined)
 
-    def _check_patch(self, case: _Case, **options: bool) -> None:
+    def _check_patch(self, case: _Case, **options: Any) -> None:
         handle = patch_model(self._model, **options)
         try:
             if "balance_tokens" in handle.skipped:
@@ -314,7 +317,7 @@ def _zero_from(tensors: list[Tensor]) -> Tensor:
 
 
 def _more_batches(family: ModelFamily, batches: list[dict[str, Any]]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The given batches with padding, and then text alone. The last is a plain batch of text."""
+    """The given batches with padding, and text alone. The first has equal beginnings, and the last is plain text."""
     modalities = [each for tower in family.towers for each in tower.modalities]
     media = {name for each in modalities for name in (each.data, each.sizes)}
     placeholders = {each.token_id for each in modalities}
@@ -322,20 +325,24 @@ def _more_batches(family: ModelFamily, batches: list[dict[str, Any]]) -> Iterato
     labelled = (word for batch in batches for word in batch["labels"].flatten().tolist())
     words = ids.new_tensor([word for word in labelled if word >= 0 and word not in placeholders] or [0])
 
+    longest = max(_TEXT_LENGTHS)
+    places = torch.arange(len(_TEXT_LENGTHS) * longest, device=ids.device).view(-1, longest)
+    text, mask = words[places % len(words)], (places[0] < ids.new_tensor(_TEXT_LENGTHS)[:, None]).long()
+    depths = mask.flip(1).cumsum(1)
+    equal = {"input_ids": text[0][depths - 1], "attention_mask": mask.flip(1)}
+    yield "rows with equal beginnings", equal | {"labels": equal["input_ids"].masked_fill(depths < 2, -100)}
+
     for index, batch in enumerate(batches):
         shape = batch["input_ids"].shape
-        mask = torch.ones_like(batch["input_ids"]) if batch.get("attention_mask") is None else batch["attention_mask"]
-        if getattr(mask, "shape", None) == shape and batch.get("cu_seq_lens_q") is None:
+        own = torch.ones_like(batch["input_ids"]) if batch.get("attention_mask") is None else batch["attention_mask"]
+        if getattr(own, "shape", None) == shape and batch.get("cu_seq_lens_q") is None:
             fills = {"input_ids": int(words[0]), "labels": -100, "shift_labels": -100}
-            padded = batch | {"attention_mask": mask}
+            padded = batch | {"attention_mask": own}
             for key, x in padded.items():
                 if isinstance(x, Tensor) and x.shape[-2:] == shape and key not in media:
                     padded[key] = nn.functional.pad(x, (0, _PADDING), value=fills.get(key, 0))
             yield f"batch {index} with padding", padded
 
-    longest = max(_TEXT_LENGTHS)
-    places = torch.arange(len(_TEXT_LENGTHS) * longest, device=ids.device).view(-1, longest)
-    text, mask = words[places % len(words)], (places[0] < ids.new_tensor(_TEXT_LENGTHS)[:, None]).long()
     for side, real in (("left", mask.flip(1)), ("right", mask)):
         labels = text.masked_fill(real * real.cumsum(1) < 2, -100)  # Nothing predicts a row's first token.
         yield f"text that is padded on the {side}", {"input_ids": text, "attention_mask": real, "labels": labels}

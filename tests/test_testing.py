@@ -1,6 +1,7 @@
 """`check_family` passes the built-in families, and names the fault in a wrong one."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -46,7 +47,7 @@ MERGED = Rows(lambda grid: grid.prod(1) // 4)
 FAULTS = {
     "blank": ("llava", in_tower(blank={"pixel_values": torch.ones(1, 3, 4, 4)}), "the blank .* text-only rank"),
     "NaN": ("llava", in_tower(blank={"pixel_values": torch.full((1, 3, 8, 8), torch.nan)}), "blank .* not finite"),
-    "no projector": ("llava", in_tower(features="model.vision_tower"), "media give model.multi_modal_projector"),
+    "no projector": ("llava", in_tower(features="encode"), "media give model.multi_modal_projector"),
     "path": ("llava", in_tower(projector="model.connector"), "a path is wrong.* no 'connector'"),
     "count": ("llava", in_modality(count=lambda pixels, _: len(pixels)), "48 places for pixel_values"),
     "item_sizes": ("llava", in_modality(item_sizes=lambda *_: [1]), r"gives \[1\], but the encoder gets \[1, 1, 1\]"),
@@ -66,6 +67,8 @@ FAULTS = {
 def test_a_fault_is_named(fault):
     name, changes, pattern = FAULTS[fault]
     model = tiny(name)
+    if fault == "no projector":
+        model.encode = partial(model.model.vision_tower, output_hidden_states=True)
     register_family(type(model), type(model), **changes(registry.find_model(model).family))
     with pytest.raises(AssertionError, match=pattern):
         check_family(model, batches(name))

@@ -230,7 +230,7 @@ def names_its_outputs(method: Any) -> bool:
     """Whether a model's `get_*_features`, and so its encoder, returns a `ModelOutput`. In 4.57 they return tensors."""
     name = getattr(method, "__name__", "")  # A family may name a module.
     stocks = (vars(kind).get(name) for kind in type(getattr(method, "__self__", None)).__mro__)
-    stock = next((each for each in stocks if getattr(each, "__module__", "").startswith("transformers.")), method)
+    stock: Any = next((each for each in stocks if getattr(each, "__module__", "").startswith("transformers.")), method)
     return "Output" in str(inspect.signature(stock).return_annotation)
 
 

@@ -15,6 +15,7 @@ _MODULE = "transformers.trainer"
 _OFF, _ON = {"action": "store_const", "const": False}, {"action": "store_const", "const": True}
 _FLAGS: dict[str, dict[str, Any]] = {
     "--balance-tokens": {**_ON, "help": "compute no padding, and share the decoder's work among the ranks"},
+    "--share-prefixes": {**_ON, "help": "compute equal images and equal beginnings of rows once"},
     "--balance-samples": {**_ON, "help": "regroup each step's samples, so that micro-batches cost alike"},
     "--pack-samples": {"action": "store_const", "const": {"pack": True}, "help": "the same, packed into rows"},
     "--no-balance-encoder": {**_OFF, "help": "each rank encodes its own images"},

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from pymmperf._utils.versions import lower_right_causal_bias
 from pymmperf.balance.tokens.attention import DocumentAttention, bucket_by_length
 from pymmperf.balance.tokens.layout import DecoderCost, RankBatch, TokenLayout
+from pymmperf.balance.tokens.prefixes import find_prefixes
 from pymmperf.context_parallel.documents import find_documents
 from pymmperf.distributed.groups import SOLO
 from tests.support.flash_reference import flash_attn_varlen_func
@@ -87,6 +88,39 @@ def test_one_process_drops_padding(backend):
 @on_ranks(2, 4)
 def test_attention_and_its_gradients_equal_the_owners():
     assert all(check_random_calls(dist.group.WORLD, 24).values())
+
+
+@on_ranks(4)
+def test_random_trees_of_shared_beginnings():
+    """A token's inputs depend on its word and its depth, and words are mostly equal, so documents form deep trees."""
+    group, cuts_in_trees = dist.group.WORLD, 0
+    for seed in range(24):
+        generator, batches = np.random.default_rng(seed), []
+        kernel, window = ("sdpa", "eager", "flash")[seed % 3], (None, 1, 5, 40)[seed % 4]
+        for rank in range(group.size()):
+            masks = random_mask(generator, generator.choice([2, 12, 90]))
+            masks = masks.repeat(generator.integers(1, 4), 1)
+            documents = find_documents({"input_ids": masks, "attention_mask": masks})
+            batch = RankBatch.of(documents)
+            words = (generator.random(batch.lengths.sum()) < 0.05).astype(np.int64)
+            found = find_prefixes(words[:, None], batch.lengths, np.ones(len(words), bool), lambda count, _: count > 1)
+            batches.append(batch if found is None else RankBatch.from_sizes(batch.sharing(found).as_sizes()))
+            if rank == group.rank():
+                mask, is_real, prefixes, rows = masks, documents.is_real, found, torch.zeros_like(masks)
+                depths = np.arange(len(words)) - np.repeat(np.cumsum(batch.lengths) - batch.lengths, batch.lengths)
+                rows[mask != 0] = torch.from_numpy(2 * depths + words)
+        layout = TokenLayout(batches, is_real, DecoderCost(4, seed % 2, window=window), group, prefixes)
+        tables = [
+            torch.randn(180, n, DIM, dtype=torch.float64, requires_grad=True) for n in (HEADS, KEY_HEADS, KEY_HEADS)
+        ]
+        packed = (x.transpose(1, 2) for x in layout.dispatch([table[rows] for table in tables]))
+        (output,) = layout.combine([DocumentAttention(layout, kernel)(attend_as(kernel, window), *packed, window)[0]])
+        expected = dense_attention(*(table[rows] for table in tables), mask, window)
+        torch.testing.assert_close(output, expected)
+        gradient = torch.randn_like(output)
+        torch.testing.assert_close(*(torch.autograd.grad(x, tables, gradient) for x in (output, expected)))
+        cuts_in_trees += layout.cuts * any(batch.skipped for batch in batches)
+    assert cuts_in_trees > 24
 
 
 @on_ranks(2)

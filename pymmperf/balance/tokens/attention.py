@@ -3,7 +3,7 @@
 Blocks inside a document, such as Gemma's images, may also attend both ways.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +14,7 @@ from pymmperf._utils.eager import run_eagerly
 from pymmperf._utils.versions import lower_right_causal_bias
 from pymmperf.balance.tokens.layout import KeyExchange, TokenLayout
 from pymmperf.ops.checks import IntArray
+from pymmperf.ops.lengths import starts_of
 from pymmperf.ops.segments import pad_segments, take_segments, unpad_segments
 
 Kernel = Literal["sdpa", "eager", "flash"]
@@ -67,7 +68,7 @@ class DocumentAttention:
         layout = self._layout
         # Under autocast, the rotary tables leave queries and keys in fp32, and attention would round them anyway.
         query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
-        if not layout.cuts:
+        if not layout.needs_keys:
             return _join(self._attend_first(attend, query, key, value, window, reach))[None]
         keys, first = layout.key_exchange(window), int(layout.first_lengths.sum())
         held = [key, value] if layout.tokens else [key[:0], value[:0]]
@@ -94,7 +95,7 @@ class DocumentAttention:
             q, k, v = (x.transpose(1, 2) for x in rows)
             return self._attend_masked(attend, q, k, v, window, next(two_ways))
 
-        return self._by_bucket(attend_rows, query, key, value)
+        return self._by_bucket(self._buckets, attend_rows, query, key, value)
 
     def _two_way_by_bucket(self, reach: Tensor | None, window: int | None) -> list[_TwoWay | None]:
         if reach is None:
@@ -111,19 +112,34 @@ class DocumentAttention:
     def by_document(self, causal: Callable[[Tensor], Tensor], hidden: Tensor, at_once: bool = False) -> Tensor:
         """Apply any causal function of [rows, tokens, H] to each document of [1, packed, H]. None may be cut.
 
+        Documents that share a beginning each get their own copy of it.
+
         Args:
             at_once: make exactly one call, however much padding that takes.
         """
-        if at_once:
-            lengths = self._layout.first_lengths
-            return unpad_segments(causal(pad_segments(hidden.squeeze(0), lengths)), lengths)[None]
-        return _join(self._by_bucket(causal, hidden.squeeze(0)))[None]
+        layout, rows = self._layout, hidden.squeeze(0)
 
-    def _by_bucket(self, causal: Callable[..., Tensor], *packed: Tensor) -> list[Tensor]:
+        def run(rows: Tensor, lengths: IntArray) -> Tensor:
+            return _join(self._by_bucket([lengths] if at_once else list(bucket_by_length(lengths)), causal, rows))
+
+        if not len(layout.later_lengths):
+            return run(rows, layout.first_lengths)[None]
+        keys = layout.key_exchange(None)
+        (arrived,) = keys.plan.dispatch([rows], [keys.lengths])
+        rows = torch.cat(
+            [rows[: layout.first_lengths.sum()], take_segments(arrived, keys.run_starts, keys.run_lengths)]
+        )
+        lengths = np.append(layout.first_lengths, keys.key_lengths)
+        order, own = np.argsort(-lengths, kind="stable"), np.append(layout.first_lengths, layout.later_lengths)
+        results = run(take_segments(rows, starts_of(lengths)[order], lengths[order]), lengths[order])
+        return take_segments(results, np.cumsum(lengths[order])[np.argsort(order)] - own, own)[None]
+
+    @staticmethod
+    def _by_bucket(buckets: list[IntArray], causal: Callable[..., Tensor], *packed: Tensor) -> list[Tensor]:
         """Padding on the right needs no mask, since no real token sees later ones."""
-        sizes, outputs = [int(lengths.sum()) for lengths in self._buckets], []
+        sizes, outputs = [int(lengths.sum()) for lengths in buckets], []
         parts = (x.split(sizes) if len(sizes) > 1 else [x] for x in packed)
-        for lengths, *inputs in zip(self._buckets, *parts, strict=True):
+        for lengths, *inputs in zip(buckets, *parts, strict=True):
             if lengths[0] == lengths[-1]:
                 outputs.append(causal(*(x.unflatten(0, (len(lengths), -1)) for x in inputs)).flatten(0, 1))
             else:
@@ -141,18 +157,24 @@ class DocumentAttention:
         reach: Tensor | None,
     ) -> list[Tensor]:
         lengths, outputs = self._layout.later_lengths, []
+        runs = keys.run_starts, keys.run_lengths
         if self._kernel == "flash":
-            if len(lengths) > 1:
-                key, value = (take_segments(x, keys.key_starts, keys.key_lengths) for x in (key, value))
+            if len(keys.run_starts) > 1:
+                key, value = (take_segments(x, *runs) for x in (key, value))
             return [self._attend_varlen(attend, query, key, value, lengths, keys.key_lengths)]
-        pieces = zip(query.split(lengths.tolist()), keys.key_starts.tolist(), keys.key_lengths.tolist(), strict=True)
+        parts: list[Sequence[Tensor]]
+        if len(keys.run_starts) > len(lengths):
+            parts = [take_segments(x, *runs).split(keys.key_lengths.tolist()) for x in (key, value)]
+        else:
+            parts = [[x.narrow(0, *run) for run in np.column_stack(runs).tolist()] for x in (key, value)]
+        pieces = zip(query.split(lengths.tolist()), *parts, strict=True)
         place = int(self._layout.first_lengths.sum())
-        for index, (piece, start, count) in enumerate(pieces):
+        for index, (piece, key, value) in enumerate(pieces):
             two_way = None
             if reach is not None and self._layout.has_block[len(self._layout.first_lengths) + index]:
                 two_way = _TwoWay(reach[None, place : place + len(piece)], int(keys.keys_ahead[index]), place)
             place += len(piece)
-            q, k, v = (x.transpose(0, 1) for x in (piece, key.narrow(0, start, count), value.narrow(0, start, count)))
+            q, k, v = (x.transpose(0, 1) for x in (piece, key, value))
             # Each group of heads becomes a row of the batch. transformers would copy the keys for every head.
             q = q.unflatten(0, (len(k), -1))
             k, v = (x[:, None].expand(-1, q.shape[1], -1, -1) for x in (k, v))

@@ -42,3 +42,25 @@ class TokenReports:
 
     def record(self, report: TokenReport) -> None:
         self.last, self.total = report, self.total + report
+
+
+@dataclass(frozen=True)
+class SharingReport:
+    """What `share_prefixes` has spared this rank's batch, in one call or, with `+`, in several."""
+
+    calls: int = 0
+    items: int = 0
+    """Images, tiles, frames and clips that were not encoded, because an equal one was."""
+    tokens: int = 0
+    """Tokens that the decoder did not compute, because they lie in an equal beginning."""
+
+    def __add__(self, other: "SharingReport") -> "SharingReport":
+        return SharingReport(self.calls + other.calls, self.items + other.items, self.tokens + other.tokens)
+
+
+class SharingReports:
+    last = SharingReport()
+    total = SharingReport()
+
+    def record(self, report: SharingReport) -> None:
+        self.last, self.total = report, self.total + report

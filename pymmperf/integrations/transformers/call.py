@@ -4,6 +4,7 @@ import math
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -26,12 +27,14 @@ from pymmperf.integrations.transformers.encoders import EncoderCallSync, Encoder
 from pymmperf.integrations.transformers.family import ModelFamily, resolve
 from pymmperf.integrations.transformers.loss import CallLoss, LossOptions
 from pymmperf.integrations.transformers.ranks import Ranks
+from pymmperf.integrations.transformers.sharing import CallSharing, PrefixSharing
 from pymmperf.integrations.transformers.tokens import TokenBalancer
 from pymmperf.integrations.transformers.vision import PackedEncoders
 from pymmperf.ops.checks import IntArray, check_token_count
 
 KEYWORD = "pymmperf_call"
 """Carries a call to the base model and the decoder, so that checkpointing hands it to them again in backward."""
+_ALONE = SimpleNamespace(all=SOLO, sequence=SOLO)
 
 
 class Features(NamedTuple):
@@ -48,6 +51,7 @@ class Features(NamedTuple):
     tokens: TokenBalancer | None = None
     images: PackedEncoders | None = None
     always_fuses: bool = False
+    sharing: PrefixSharing | None = None
 
 
 class DecoderPlan(Protocol):
@@ -64,11 +68,21 @@ class ModelCall:
     """`inputs` are the arguments by name. `ranks` is None unless all ranks make this call together."""
 
     def __init__(
-        self, model: Any, family: ModelFamily, features: Features, inputs: dict[str, Any], ranks: Ranks | None
+        self,
+        model: Any,
+        family: ModelFamily,
+        features: Features,
+        inputs: dict[str, Any],
+        ranks: Ranks | None,
+        shares: bool = False,
     ) -> None:
         self._model, self._family, self._encoders = model, family, features.encoders
         self.inputs, self._ranks, self._tokens = inputs, ranks, features.tokens
         self._images = features.images
+        self.sharing = CallSharing(features.sharing, model, family, inputs) if shares and features.sharing else None
+        self._own_tokens = features.sharing.tokens if shares and features.sharing else None
+        self.is_balanced = ranks is not None and features.tokens is not None
+        """Whether all ranks plan the decoder together. Otherwise only `share_prefixes` gives it a plan."""
         self.towers: list[TowerPlan] = []
         self.decoder: DecoderPlan | None = None
         self.why_not_balanced: str | None = None
@@ -77,9 +91,13 @@ class ModelCall:
     def plan(self, loss: CallLoss) -> None:
         """Check the batch, and agree with the other ranks on all that follows. If one raises here, all do."""
         self.loss, ranks = loss, self._ranks
-        if ranks is not None and (self._encoders is not None or self._tokens is not None or ranks.sequence is not SOLO):
+        has_peers = self._encoders is not None or self.is_balanced or (self.sharing and loss.needs_all_ranks)
+        if ranks is not None and (has_peers or ranks.sequence is not SOLO):
             self.communicates = True
             self._plan_together(ranks, loss)
+        elif self.sharing is not None:
+            self._encoders = self._ranks = None
+            self._plan_together(None, loss)
         else:
             if isinstance(labels := self.inputs.get("labels"), Tensor):
                 check_token_count("labels", labels.numel())
@@ -87,8 +105,10 @@ class ModelCall:
             self.communicates = ranks is not None and loss.needs_all_ranks
 
     @run_eagerly
-    def _plan_together(self, ranks: Ranks, loss: CallLoss) -> None:
+    def _plan_together(self, given: Ranks | None, loss: CallLoss) -> None:
+        ranks: Any = given or _ALONE
         model, inputs, encoders, tokens = self._model, self.inputs, self._encoders, self._tokens
+        sharing, tokens = self.sharing, tokens if self.is_balanced else self._own_tokens
         is_sharded, fuses = ranks.sequence is not SOLO, loss.fuses
         with (
             profiled("plan"),
@@ -98,15 +118,22 @@ class ModelCall:
             loss.check()
             reads_documents = is_sharded or tokens is not None or loss.mode is not None
             towers = () if encoders is None else encoders.family.towers
-            host = batch.on_host(inputs, towers, DOCUMENT_FIELDS if reads_documents else ())
+            fields: tuple[str, ...] = DOCUMENT_FIELDS if reads_documents else ()
+            if sharing is not None:
+                towers, fields = sharing.towers, (*fields, *sharing.token_fields)
+            host = batch.on_host(inputs, towers, fields)
             batch.check_text(model, inputs, host)
-            described = {"labels": loss.count_labels(host)}
-            if ranks.all.size() > 1 and (encoders is not None or tokens is not None):
+            described: dict[str, Any] = {"labels": loss.count_labels(host)}
+            if ranks.all.size() > 1 and (encoders is not None or self.is_balanced):
                 ranks.check_tensor_parallelism(model)
             if encoders is not None:
                 described |= encoders.describe(model, inputs, host)
+            if sharing is not None:
+                sharing.compare_media(host)
+                described["copies"] = sharing.changes_items
             if tokens is not None:
-                own = tokens.describe(model, self._family, inputs, host, fuses)
+                own = tokens.describe(model, self._family, inputs, host, fuses, sharing)
+            if self.is_balanced:
                 metadata.info, described["tokens"] = own.format, own.sizes
             if is_sharded:
                 check_recording(model, self._family, inputs)
@@ -119,6 +146,8 @@ class ModelCall:
             loss.denominator = math.fsum(np.concatenate(gathered["labels"]).view(np.float64)) / ranks.all.size()
         if encoders is not None:
             self.towers = encoders.plan(gathered, ranks.all.rank())
+            for index in np.flatnonzero(np.any(gathered.get("copies", [[]]), axis=0)):  # They gather their own sizes.
+                self.towers[index].announcements[:] = [None] * len(self.towers[index].announcements)
         if is_sharded:
             keeps_shard = fuses and batch.keeps_all_logits(inputs)
             self.decoder = sharded = ShardedDecoder(self._family, inputs, ranks.sequence, gathers=not keeps_shard)
@@ -126,7 +155,10 @@ class ModelCall:
                 loss.sharding = sharded.sharding
         if tokens is not None:
             with profiled("tokens.plan"):
-                plan = tokens.plan(model, self._family, inputs, own, metadata.infos, gathered["tokens"], ranks.all)
+                if self.is_balanced:
+                    plan = tokens.plan(model, self._family, inputs, own, metadata.infos, gathered["tokens"], ranks.all)
+                else:
+                    plan = tokens.plan(model, self._family, inputs, own, [own.format], [own.sizes], SOLO)
             if isinstance(plan, str):
                 self.why_not_balanced = plan
             else:
@@ -134,7 +166,7 @@ class ModelCall:
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
         """Run the stock `forward` of the model or of its base model. Checkpointing may repeat the latter."""
-        if not self.communicates:
+        if not self.communicates and self.sharing is None:
             return forward(*args, **kwargs)
         encoders = (
             None if self._encoders is None else EncoderPass(self._encoders, self.towers, self._model, self.inputs)
@@ -162,6 +194,8 @@ class ModelCall:
             self._images.enter(stack, self._model)
         if encoders is not None:
             encoders.enter(stack)
+        if self.sharing is not None:
+            self.sharing.enter(stack)
 
     @run_eagerly
     def _join_after_error(self, encoders: EncoderPass | None, error: Exception) -> None:

@@ -142,6 +142,9 @@ class ModelFamily:
     token_inputs: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """An argument [rows, tokens, ...] that the model makes for the decoder, in the embeddings' dtype -> its other
     sizes. It travels with the tokens."""
+    relative_positions: bool = False
+    """Only the differences between positions count, as with RoPE. `share_prefixes` then also shares beginnings that
+    padding on the left has shifted."""
 
     def __post_init__(self) -> None:
         _check_list("towers", self.towers, Tower)

@@ -13,7 +13,7 @@ from pymmperf._utils.overrides import Override
 from pymmperf._utils.versions import base_model_of, is_inside_ddp_join
 from pymmperf.balance.encoder.arguments import innermost_module, positional_names
 from pymmperf.balance.report import BalanceReport, Reporting
-from pymmperf.balance.tokens.report import TokenReports
+from pymmperf.balance.tokens.report import SharingReports, TokenReports
 from pymmperf.distributed.groups import SOLO
 from pymmperf.integrations.transformers import stacks
 from pymmperf.integrations.transformers.attention import route_attention
@@ -32,11 +32,20 @@ from pymmperf.integrations.transformers.outputs import explain_missing_logits
 from pymmperf.integrations.transformers.packed_decoder import PackedDecoder, route_recurrent_modules
 from pymmperf.integrations.transformers.registry import find_model
 from pymmperf.integrations.transformers.samples import sample_options
+from pymmperf.integrations.transformers.sharing import is_decoding, may_want_cache
 from pymmperf.integrations.transformers.tokens import why_not_cut
 from pymmperf.integrations.transformers.trainer import TrainerPatch
 
 _HANDLE = "_pymmperf_patch"
-_FEATURES = ("balance_encoder", "fuse_loss", "loss_mode", "context_parallel", "balance_tokens", "balance_samples")
+_FEATURES = (
+    "balance_encoder",
+    "fuse_loss",
+    "loss_mode",
+    "context_parallel",
+    "balance_tokens",
+    "balance_samples",
+    "share_prefixes",
+)
 
 
 def remove_patch(model: Any) -> None:
@@ -117,10 +126,11 @@ class PatchHandle:
         self._covers_encoders = set(encoders) <= set(base.modules())
         for index, encoder in enumerate(encoders):
             part_of(encoder).tower = index
-        if {"context_parallel", "balance_tokens"} & set(self.applied):
+        packs = (self._features.tokens or getattr(self._features.sharing, "tokens", None)) is not None
+        if packs or "context_parallel" in self.applied:
             self._decoder = part_of(innermost_module(resolve(model, family.decoder)))
             self._overrides += route_attention(self._decoder.module)
-        if "balance_tokens" in self.applied:
+        if packs:
             self._overrides += route_recurrent_modules(self._decoder.module, family)
         for module, part in parts.items():
             part.patch = self
@@ -168,10 +178,19 @@ class PatchHandle:
         family = find_model(self._model).family or ModelFamily()
         return sample_options(self._model, family, "balance_encoder" in self.applied, pack)
 
+    @property
+    def shared(self) -> SharingReports:
+        """The `items` and `tokens` that `share_prefixes` has spared this rank: `shared.last` and `shared.total`."""
+        return self._features.sharing or SharingReports()
+
     def __str__(self) -> str:
         reasons = "".join(f"; not {name}, because {reason}" for name, reason in self.skipped.items())
         if "balance_tokens" in self.applied and (reason := why_not_cut(self._model, self._family)) is not None:
             reasons += f"; documents are not cut, because {reason}"
+        if (sharing := self._features.sharing) is not None and sharing.why_not_tokens is not None:
+            reasons += f"; only media are shared, because {sharing.why_not_tokens}"
+        elif sharing is not None and self._family.recurrent_modules:
+            reasons += f"; {' and '.join(self._family.recurrent_modules)} computes shared beginnings for each row"
         return f"{type(self._model).__name__}: applied {', '.join(self.applied) or 'nothing'}{reasons}"
 
     def remove(self) -> None:
@@ -211,7 +230,7 @@ class PatchHandle:
         model, features, denominator = self._model, self._features, kwargs.pop(DENOMINATOR, None)
         caller = self._find_caller()
         may_fuse = model.training or self._needs_only_loss or (caller is not None and caller.needs_only_loss)
-        if self._is_paused or not (may_fuse or features.parallel_evaluation):
+        if self._is_paused or not (may_fuse or features.parallel_evaluation or features.sharing):
             check_not_dropped(model, denominator)
             return stock(*args, **kwargs)
         names = self._argument_names[: len(args)]
@@ -227,7 +246,7 @@ class PatchHandle:
             )
         fuses = may_fuse and has_labels and self._can_fuse(caller)
         loss = CallLoss(model, inputs, features.loss, denominator, SOLO if ranks is None else ranks.all, fuses)
-        call = ModelCall(model, self._family, features, inputs, ranks)
+        call = ModelCall(model, self._family, features, inputs, ranks, self._shares(inputs, is_step or bool(ranks)))
         with ExitStack() as stack:
             call.plan(loss)
             loss.enter(stack)
@@ -254,6 +273,12 @@ class PatchHandle:
             if part.tower is not None:
                 return self._encoder_forward(part, part.tower, args, kwargs)
             self._warn_once(f"does not apply {' or '.join(self.applied)} to a call of {self._family.decoder} alone")
+        elif call is None and part.is_base and self._features.sharing is not None and not self._is_paused:
+            names = positional_names(type(part.module).forward)[1 : len(args) + 1]
+            if self._shares(inputs := {**dict(zip(names, args, strict=False)), **kwargs}, False):
+                call = ModelCall(self._model, self._family, self._features, inputs, None, True)
+                call.plan(CallLoss(self._model, {}, self._features.loss, None, SOLO, False))
+                return self._run(call, forward, names, args, kwargs, {})
         return forward(*args, **kwargs)
 
     def _base_forward(self, forward: Callable[..., Any], base: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -264,12 +289,22 @@ class PatchHandle:
         if not self._covers_encoders:
             self._warn_once(f"does not apply balance_encoder to {cause}, which lacks the encoders")
         ranks = self._features.ranks if self._covers_encoders else None
-        call = ModelCall(self._model, self._family, self._features, inputs, ranks)
+        call = ModelCall(self._model, self._family, self._features, inputs, ranks, True)
         denominator = inputs.get(DENOMINATOR)
         # Only a denominator matters here, and is refused: whoever gives one no longer divides the loss.
         call.plan(CallLoss(self._model, {}, self._features.loss, denominator, SOLO, False))
         self._warn_of_no_loss(f"{cause}. The caller makes the loss itself")
         return self._run(call, forward, names, args, kwargs, {})
+
+    def _shares(self, inputs: dict[str, Any], is_planned: bool) -> bool:
+        """Outside a step, sharing must leave alone the calls whose cache may be used."""
+        if self._features.sharing is None or is_planned:
+            return self._features.sharing is not None
+        if is_decoding(inputs):
+            return False
+        if wants_cache := may_want_cache(self._model, inputs):
+            self._warn_once("does not apply share_prefixes to a call that returns a cache; pass use_cache=False")
+        return not wants_cache
 
     def _decoder_forward(self, part: PartForward, call: ModelCall | None, args: Any, kwargs: dict[str, Any]) -> Any:
         if call is None or call.decoder is None:
@@ -310,14 +345,23 @@ class PatchHandle:
         if any(tower.is_refused for tower in call.towers):
             self._warn_once("does not balance items whose shapes differ between ranks; each rank encodes its own")
         if call.why_not_balanced is not None:
-            self._warn_once(f"does not apply balance_tokens to a call in which, on some rank, {call.why_not_balanced}")
+            if call.is_balanced:
+                self._warn_once(
+                    f"does not apply balance_tokens to a call in which, on some rank, {call.why_not_balanced}"
+                )
+            if call.sharing is not None:
+                self._warn_once(f"does not share any tokens in a call in which {call.why_not_balanced}")
+        for note in () if call.sharing is None else call.sharing.notes:
+            self._warn_once(f"does not share {note}")
         args = *(call.inputs[name] for name in names), *args[len(names) :]
         with Override(self, "_call", call):
             output = call.run(forward, args, {name: call.inputs[name] for name in kwargs} | more)
         is_balanced = any(tower.can_trade and tower.announcements for tower in call.towers)
         if isinstance(call.decoder, PackedDecoder):
             call.decoder.record()
-            self._count(balance_tokens=True)
+            self._count(balance_tokens=call.is_balanced)
+        if call.sharing is not None:
+            self._count(share_prefixes=call.sharing.record(getattr(call.decoder, "prefixes", None)))
         self._count(balance_encoder=is_balanced, context_parallel=isinstance(call.decoder, ShardedDecoder))
         return output
 

@@ -67,7 +67,7 @@ class PackedDecoder:
         has_blind_tokens: bool,
     ) -> None:
         self._balancer, self._decoder, self._family, self._format = balancer, decoder, family, call_format
-        self._tokens, self._layout, self.head = tokens, layout, head
+        self._tokens, self._layout, self.head, self.prefixes = tokens, layout, head, layout.prefixes
         self._needs_gradient, self._has_blind_tokens = needs_gradient, has_blind_tokens
         self._marked_rows = family.marked_rows if has_media else {}
         self.attention = DocumentAttention(layout, call_format.kernel)
@@ -160,11 +160,12 @@ class PackedDecoder:
         positions = (positions[-axes:] if positions.dim() == 3 else positions).expand(axes, rows, tokens)
         # M-RoPE's positions are fractions for some videos. The rotary embedding reads them as fp32.
         tensors = [*values, positions.movedim(0, 2).to(device, torch.float32 if axes > 1 else torch.int64)]
+        relative = len(values) if self._family.relative_positions else None
         if self._has_blind_tokens:
             tensors.append(torch.from_numpy(self._tokens.is_blind).to(device, non_blocking=True))
         if self._layout.longest_block:
             tensors.append(read_reach(masks, self._tokens.blocks, (rows, tokens), device))
-        packed = self._layout.dispatch(tensors)
+        packed = self._layout.dispatch(tensors, relative)
         self._reach = packed.pop()[0] if self._layout.longest_block else None
         self._is_blind = packed.pop()[:, None, :, None] if self._has_blind_tokens else None
         return packed
@@ -234,7 +235,7 @@ class PackedDecoder:
             modules = attention.attention_modules(self._decoder)
             windows = self._balancer.seen_windows or [self._window(sliding_window_of(x), device) for x in modules]
             for module, window in (
-                list(zip(modules, windows, strict=True))[self.attention.exchanges :] if layout.cuts else ()
+                list(zip(modules, windows, strict=True))[self.attention.exchanges :] if layout.needs_keys else ()
             ):
                 keys = layout.key_exchange(window)
                 heads = config.num_attention_heads // module.num_key_value_groups

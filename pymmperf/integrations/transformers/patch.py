@@ -23,6 +23,7 @@ from pymmperf.integrations.transformers.ranks import Ranks
 from pymmperf.integrations.transformers.registry import find_model
 from pymmperf.integrations.transformers.releases import check_paths, without_unsupported
 from pymmperf.integrations.transformers.samples import sample_options
+from pymmperf.integrations.transformers.sharing import PrefixSharing
 from pymmperf.integrations.transformers.stacks import why_not_fused_under
 from pymmperf.integrations.transformers.tokens import TokenBalancer, why_not_balanced
 from pymmperf.integrations.transformers.trainer import check_trainer, checked_sample_options, correct_label_counts
@@ -42,6 +43,7 @@ def patch_model(
     balance_encoder: bool = True,
     balance_tokens: bool = False,
     balance_samples: bool | Mapping[str, Any] = False,
+    share_prefixes: bool = False,
     fuse_loss: bool | Literal["always"] = True,
     loss_mode: LossMode | None = None,
     trainer: "Trainer | None" = None,
@@ -77,6 +79,9 @@ def patch_model(
             holds keywords of `balance_samples`, such as {"pack": True}.
         fuse_loss: compute the loss without the logits. A training call with labels then returns `logits=None`. Under a
             Trainer whose code reads logits, the loss stays unfused unless this is "always".
+        share_prefixes: encode equal images once a call, and compute equal beginnings of rows once, as for the answers
+            to one prompt. It drops padding as `balance_tokens` does, but makes no collective, so it also serves
+            evaluation and calls without gradients, unless they return a cache. It does not combine with `cp_group`.
         loss_mode: a mode of `causal_lm_loss`; None normalises as the stock model does. With a mode, a training call
             takes the keyword `loss_denominator`, for gradient accumulation.
         trainer: the model's `transformers.Trainer`, which then applies `loss_mode` and `balance_samples` to each whole
@@ -146,6 +151,8 @@ def patch_model(
                 "balance_tokens does not combine with cp_group, whose ranks share one batch; "
                 "leave cp_group out, since balance_tokens spreads long samples over dp_group by itself"
             )
+        if cp_group is not None and share_prefixes:
+            raise ValueError("share_prefixes does not combine with cp_group; balance_tokens spreads long samples too")
         check_paths(target, family)
         metadata.same = {
             "balance_encoder": balances,
@@ -153,6 +160,7 @@ def patch_model(
             "support for balance_tokens": bool(balance_tokens and family.balance_tokens),
             "balance_samples": samples is not None,
             "fuse_loss": fuse_loss if fuse_loss == "always" else bool(fuse_loss),
+            "share_prefixes": bool(share_prefixes),
             "loss_mode": loss_mode,
             "giving a trainer with loss_mode": trainer is not None and loss_mode is not None,
             "parallel_evaluation": bool(parallel_evaluation),
@@ -182,6 +190,12 @@ def patch_model(
             skipped["cut_images"], is_surprise = images.skipped, True
         if encoders is not None:
             encoders.cut_images(images.cuttings)
+    sharing = PrefixSharing(target, family) if share_prefixes else None
+    if sharing is not None and sharing.why_not_tokens is not None:
+        is_surprise = True
+        if not family.towers:
+            skipped["share_prefixes"] = sharing.why_not_tokens
+            sharing = None
     fuses = bool(fuse_loss)
     if fuse_loss and fuse_loss != "always" and trainer is not None and (reason := why_not_fused_under(trainer)):
         fuses, skipped["fuse_loss"] = False, reason
@@ -200,6 +214,7 @@ def patch_model(
         "context_parallel": cp_group is not None,
         "balance_tokens": tokens is not None,
         "balance_samples": samples is not None,
+        "share_prefixes": sharing is not None,
     }
     applied = tuple(feature for feature, holds in is_applied.items() if holds)
     loss = LossOptions(loss_mode, workspace_bytes, family.softcap)
@@ -215,6 +230,7 @@ def patch_model(
         tokens,
         images=images,
         always_fuses=fuse_loss == "always",
+        sharing=sharing,
     )
     handle = PatchHandle(target, stock_class, family, features, trainer, samples)
     if loss_mode == "token_mean" and trainer is None:

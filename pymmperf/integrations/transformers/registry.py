@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -25,7 +25,7 @@ from pymmperf.integrations.transformers.models import (
 
 Description: TypeAlias = ModelFamily | Callable[[Any], ModelFamily]
 
-_TEXT = ModelFamily(trust_head=True, context_parallel=True, balance_tokens=True)
+_TEXT = ModelFamily(trust_head=True, context_parallel=True, balance_tokens=True, relative_positions=True)
 _SOFT_CAPPED_TEXT = replace(_TEXT, softcap="final_logit_softcapping")
 
 # By name, so that no model is imported before it is used.
@@ -98,7 +98,8 @@ def register_family(model_class: type, family: Description | type, **changes: An
         _registered[model_class] = _Extension(family, changes, False) if changes else family
 
 
-class _Extension(NamedTuple):
+@dataclass(frozen=True)
+class _Extension:
     base: Any
     changes: dict[str, Any]
     is_built_in: bool

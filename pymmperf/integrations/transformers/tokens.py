@@ -5,7 +5,7 @@ import socket
 import zlib
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from pymmperf.balance.encoder.arguments import innermost_module
 from pymmperf.balance.tokens.attention import Kernel
 from pymmperf.balance.tokens.head import HeadPlan
 from pymmperf.balance.tokens.layout import DecoderCost, RankBatch, TokenLayout
+from pymmperf.balance.tokens.prefixes import Prefixes
 from pymmperf.balance.tokens.report import TokenReport, TokenReports
 from pymmperf.integrations.transformers.attention import attention_modules
 from pymmperf.integrations.transformers.batch import CACHES, keeps_all_logits, text_name
@@ -26,6 +27,9 @@ from pymmperf.integrations.transformers.packed_decoder import CallFormat, Packed
 from pymmperf.integrations.transformers.padding import NeedsStockDecoder, Tokens, find_tokens, next_token_labels
 from pymmperf.integrations.transformers.two_way import two_way_tokens
 from pymmperf.ops.checks import IntArray
+
+if TYPE_CHECKING:
+    from pymmperf.integrations.transformers.sharing import CallSharing
 
 WORK_PER_BYTE = {"cpu": 16, "accelerator": 1000}
 """Roughly the multiply-adds that a device does while it sends one byte."""
@@ -65,6 +69,7 @@ class Description(NamedTuple):
     sizes: IntArray
     """Whether media and embeddings need gradients, there are media, and padding is run; the labels; a `RankBatch`."""
     tokens: Tokens | None = None
+    prefixes: Prefixes | None = None
 
 
 class TokenBalancer(TokenReports):
@@ -83,7 +88,13 @@ class TokenBalancer(TokenReports):
         """These three are from earlier calls. They show a rank that has raised what the others will send."""
 
     def describe(
-        self, model: Any, family: ModelFamily, inputs: Mapping[str, Any], host: Mapping[str, Tensor], fuses: bool
+        self,
+        model: Any,
+        family: ModelFamily,
+        inputs: Mapping[str, Any],
+        host: Mapping[str, Tensor],
+        fuses: bool,
+        sharing: "CallSharing | None" = None,
     ) -> Description:
         """Raise for a bad batch. One that is merely unsuitable makes all ranks run the stock decoder."""
         decoder, text, batch = resolve(model, family.decoder), inputs[text_name(inputs)], {**inputs, **host}
@@ -102,8 +113,12 @@ class TokenBalancer(TokenReports):
         needs_gradient = needs_gradient or (may_have_media and _trains_outside(model, (decoder, head)))
         trains_embeddings = any(each.requires_grad for each in decoder.get_input_embeddings().parameters())
         own = RankBatch.of(tokens.documents, zlib.crc32(socket.gethostname().encode()), tokens.blocks)
+        cost = partial(self._cost, model, family, call_format, text.is_cpu)
+        prefixes = None if sharing is None else sharing.find_prefixes(tokens, own, call_format.kernel, cost)
+        if prefixes is not None:
+            own = own.sharing(prefixes)
         flags = [needs_gradient, trains_embeddings, bool(media), bool(tokens.is_blind.any()), int(count)]
-        return Description(call_format, np.append(flags, own.as_sizes()), tokens)
+        return Description(call_format, np.append(flags, own.as_sizes()), tokens, prefixes)
 
     def _find_tokens(self, model: Any, family: ModelFamily, batch: dict[str, Any], kernel: Kernel) -> Tokens:
         decoder, positions = resolve(model, family.decoder), batch.get("position_ids")
@@ -153,7 +168,7 @@ class TokenBalancer(TokenReports):
         needs_gradient, trains_embeddings, has_media, is_blind, labels = np.stack([row[:5] for row in sizes]).T
         cost = self._cost(model, family, own.format, inputs[text_name(inputs)].is_cpu)
         layout = TokenLayout(
-            [RankBatch.from_sizes(row[5:]) for row in sizes], own.tokens.documents.is_real, cost, group
+            [RankBatch.from_sizes(row[5:]) for row in sizes], own.tokens.documents.is_real, cost, group, own.prefixes
         )
         shares_head = labels.min() >= 0 and HeadPlan.pays(labels, model.get_output_embeddings().weight.requires_grad)
         return PackedDecoder(

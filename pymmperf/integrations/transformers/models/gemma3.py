@@ -38,6 +38,7 @@ def gemma3(config: Any) -> ModelFamily:
         trust_head=_calls_loss_function(),
         context_parallel=True,
         balance_tokens=True,
+        relative_positions=True,
         makes_masks=True,
         two_way_tokens={"token_type_ids": (1,)},
     )

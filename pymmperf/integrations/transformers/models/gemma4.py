@@ -24,6 +24,7 @@ def gemma4(config: Any) -> ModelFamily:
         trust_head=True,
         softcap="final_logit_softcapping",
         balance_tokens=True,
+        relative_positions=True,
         makes_masks=True,
         two_way_tokens={"mm_token_type_ids": (1, 2)} if text.use_bidirectional_attention == "vision" else {},
         token_inputs={"per_layer_inputs": per_layer} if text.hidden_size_per_layer_input else {},

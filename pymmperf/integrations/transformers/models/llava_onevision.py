@@ -23,6 +23,6 @@ def llava_onevision(config: Any) -> ModelFamily:
         return int(len(pixels) * (pixels.shape[1] * side**2 + 1))
 
     # An image gets a grid of tiles only if it is its sample's only one, so its size alone does not tell its tokens.
-    images = Modality("pixel_values", sizes="image_sizes")
+    images = Modality("pixel_values", sizes="image_sizes", token_id=config.image_token_id)
     videos = Modality("pixel_values_videos", token_id=config.video_token_id, count=count)
     return replace(family, towers=[replace(tower, modalities=[images, videos])])

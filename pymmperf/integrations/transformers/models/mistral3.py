@@ -19,6 +19,7 @@ def mistral3(config: Any) -> ModelFamily:
         trust_head=True,
         context_parallel=decoder == "mistral",  # Ministral's attention reads the positions of the whole sequence.
         balance_tokens=decoder in ("mistral", "ministral3"),
+        relative_positions=decoder == "mistral",
     )
 
 

@@ -27,6 +27,7 @@ _family = partial(
     trust_head=True,
     context_parallel=True,
     balance_tokens=True,
+    relative_positions=True,
     position_axes=3,
     hides_text_positions=True,
 )

@@ -7,7 +7,9 @@ from pymmperf.integrations.transformers.family import ModelFamily
 from pymmperf.integrations.transformers.models import qwen
 
 # The gated delta rule and its convolution carry a state along the row, which rules out context parallelism.
-TEXT = ModelFamily(trust_head=True, balance_tokens=True, position_axes=3, recurrent_modules=("linear_attn",))
+TEXT = ModelFamily(
+    trust_head=True, balance_tokens=True, relative_positions=True, position_axes=3, recurrent_modules=("linear_attn",)
+)
 
 
 def qwen3_5(config: Any) -> ModelFamily:

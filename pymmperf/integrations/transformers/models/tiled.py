@@ -114,7 +114,13 @@ def smolvlm(config: Any) -> ModelFamily:
 def _family(config: Any, decoder: str, towers: list[Tower], **more: Any) -> ModelFamily:
     is_plain = config.text_config.model_type in _PLAIN_DECODERS
     return ModelFamily(
-        decoder=decoder, towers=towers, trust_head=True, context_parallel=is_plain, balance_tokens=is_plain, **more
+        decoder=decoder,
+        towers=towers,
+        trust_head=True,
+        context_parallel=is_plain,
+        balance_tokens=is_plain,
+        relative_positions=is_plain,
+        **more,
     )
 
 
