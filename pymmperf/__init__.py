@@ -27,6 +27,8 @@ from pymmperf.layouts.layout import Layout
 from pymmperf.loss.causal import causal_lm_loss
 from pymmperf.loss.denominator import Denominator, loss_denominator
 from pymmperf.loss.linear import linear_cross_entropy
+from pymmperf.loss.log_probs import linear_log_probs
+from pymmperf.loss.metrics import TokenMetrics
 from pymmperf.ops.rank_table import Plan, plan_balance
 from pymmperf.ops.segments import pad_segments, take_segments, unpad_segments
 from pymmperf.ops.zigzag import zigzag_restore, zigzag_shard
@@ -56,6 +58,7 @@ __all__ = [
     "Rows",
     "SampleBalancer",
     "SequenceSharding",
+    "TokenMetrics",
     "TokenReport",
     "Tower",
     "active_backend",
@@ -65,6 +68,7 @@ __all__ = [
     "causal_lm_loss",
     "find_documents",
     "linear_cross_entropy",
+    "linear_log_probs",
     "loss_denominator",
     "pad_segments",
     "patch_model",

@@ -33,6 +33,7 @@ def test_the_public_names():
         *("balance_encoder", "EncoderSpec", "Rows", "CostModel", "balance_samples", "Media", "BalanceReport"),
         *("ModuleLayouts", "bind_megatron", "ragged_all_gather", "ragged_split"),
         *("causal_lm_loss", "loss_denominator", "SequenceSharding", "shard_batch", "ulysses_attention"),
+        *("linear_log_probs", "TokenMetrics"),
         *("SampleBalancer", "find_documents", "Documents"),
         *("register_family", "ModelFamily", "Tower", "Modality"),
         *("Denominator", "EncoderBalancer", "Joined", "Layout", "PatchHandle", "TokenReport"),

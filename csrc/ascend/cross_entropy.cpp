@@ -9,15 +9,17 @@
 namespace pymmperf::ascend {
 namespace {
 
-SoftmaxShape shape_of(const at::Tensor& logits) {
-  return {logits.size(0), logits.size(1), logits.stride(0), number_of(logits.scalar_type())};
+SoftmaxShape shape_of(const at::Tensor& logits, bool with_entropy) {
+  return {logits.size(0), logits.size(1), logits.stride(0), number_of(logits.scalar_type()), with_entropy};
 }
 
-at::Tensor softmax_statistics(const at::Tensor& logits, const at::Tensor& labels, double softcap) {
+at::Tensor softmax_statistics(const at::Tensor& logits, const at::Tensor& labels, double softcap,
+                              bool with_entropy) {
   check_rows(logits, labels, softcap);
-  const SoftmaxShape shape = shape_of(logits);
+  const SoftmaxShape shape = shape_of(logits, with_entropy);
   const c10::DeviceGuard on_device(logits.device());
-  const at::Tensor statistics = at::empty(per_row_shape(logits), logits.options().dtype(at::kFloat));
+  const at::Tensor statistics =
+      at::empty(per_row_shape(logits, with_entropy), logits.options().dtype(at::kFloat));
   if (shape.rows == 0) return statistics;
   enqueue("pymmperf_softmax_statistics",
           [z = address_of("logits", logits), y = address_of("labels", labels),
@@ -31,8 +33,7 @@ at::Tensor softmax_statistics(const at::Tensor& logits, const at::Tensor& labels
 void softmax_gradient_(const at::Tensor& logits, const at::Tensor& labels, const at::Tensor& factors,
                        double softcap) {
   check_rows(logits, labels, softcap);
-  const SoftmaxShape shape = shape_of(logits);
-  check_factors(logits, factors);
+  const SoftmaxShape shape = shape_of(logits, check_factors(logits, factors));
   const c10::DeviceGuard on_device(logits.device());
   if (shape.rows == 0) return;
   enqueue("pymmperf_softmax_gradient",

@@ -39,7 +39,7 @@ struct CopyTiling {
   Piece few_pieces[kFewPieces];
 };
 
-// Of the statistics and of the factors.
+// Of the statistics and of the factors. The entropy has one more of each.
 constexpr int32_t kValuesPerRow = 4;
 // Statistics are written out for this many rows at a time.
 constexpr int32_t kRowsPerWrite = 64;
@@ -51,6 +51,7 @@ struct SoftmaxTiling {
   int32_t cores, tile_columns;
   Number number;
   float softcap, inverse_softcap;  // Both 0 for none.
+  int32_t values_per_row;
 };
 
 }  // namespace pymmperf::ascend

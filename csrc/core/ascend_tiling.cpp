@@ -93,8 +93,15 @@ SoftmaxTiling tile_rows(const Chip& chip, const SoftmaxShape& shape, double soft
   const int64_t longest = std::min(fitting, kLongestTransfer / size) / kTileGranule * kTileGranule;
   const int64_t even = divide_up(shape.columns, divide_up(shape.columns, longest));
   const auto tile = static_cast<int32_t>(divide_up(even, kTileGranule) * kTileGranule);
-  return {shape.rows, shape.columns, row_stride,     chip.cores,
-          tile,       shape.number,  float(softcap), softcap == 0 ? 0.0f : float(1 / softcap)};
+  return {shape.rows,
+          shape.columns,
+          row_stride,
+          chip.cores,
+          tile,
+          shape.number,
+          float(softcap),
+          softcap == 0 ? 0.0f : float(1 / softcap),
+          kValuesPerRow + shape.with_entropy};
 }
 
 }  // namespace
@@ -131,14 +138,14 @@ CopyPlan plan_copy(const Chip& chip, const CopyShape& shape, const Run* runs, in
 }
 
 SoftmaxTiling plan_statistics(const Chip& chip, const SoftmaxShape& shape, double softcap) {
-  // The logits in fp32, and one buffer to fold them in. The soft cap needs two.
-  SoftmaxTiling tiling = tile_rows(chip, shape, softcap, 1, softcap == 0 ? 2 : 3);
+  // The logits in fp32, and one buffer to fold them in. The soft cap and the entropy need two.
+  SoftmaxTiling tiling = tile_rows(chip, shape, softcap, 1, softcap == 0 && !shape.with_entropy ? 2 : 3);
   tiling.cores = std::min<int64_t>(chip.cores, shape.rows);
   return tiling;
 }
 
 SoftmaxTiling plan_gradient(const Chip& chip, const SoftmaxShape& shape, double softcap) {
-  SoftmaxTiling tiling = tile_rows(chip, shape, softcap, 2, softcap == 0 ? 1 : 3);
+  SoftmaxTiling tiling = tile_rows(chip, shape, softcap, 2, softcap == 0 ? 1 + shape.with_entropy : 3);
   tiling.cores = std::min<int64_t>(chip.cores, shape.rows * divide_up(shape.columns, tiling.tile_columns));
   return tiling;
 }

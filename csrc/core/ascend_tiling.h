@@ -33,6 +33,7 @@ CopyPlan plan_copy(const Chip& chip, const CopyShape& shape, const Run* runs, in
 struct SoftmaxShape {
   int64_t rows, columns, row_stride;
   Number number;
+  bool with_entropy = false;
 };
 
 // Neither rows nor columns may be 0.

@@ -20,10 +20,12 @@ void for_each_row(const at::Tensor& logits, const at::Tensor& labels, const Func
   });
 }
 
-at::Tensor softmax_statistics(const at::Tensor& logits, const at::Tensor& labels, double softcap) {
+at::Tensor softmax_statistics(const at::Tensor& logits, const at::Tensor& labels, double softcap,
+                              bool with_entropy) {
   check_rows(logits, labels, softcap);
-  const auto loop = row_loops(logits.scalar_type()).statistics;
-  const at::Tensor statistics = empty_in_huge_pages(per_row_shape(logits), accumulation_dtype(logits));
+  const auto loop = row_loops(logits.scalar_type()).statistics[with_entropy];
+  const at::Tensor statistics =
+      empty_in_huge_pages(per_row_shape(logits, with_entropy), accumulation_dtype(logits));
   for_each_row(logits, labels, [&](int64_t row, int64_t label) {
     loop(row_of(logits, row), logits.size(1), label, softcap, row_of(statistics, row));
   });
@@ -33,8 +35,8 @@ at::Tensor softmax_statistics(const at::Tensor& logits, const at::Tensor& labels
 void softmax_gradient_(const at::Tensor& logits, const at::Tensor& labels, const at::Tensor& factors,
                        double softcap) {
   check_rows(logits, labels, softcap);
-  check_factors(logits, factors);
-  const auto loop = row_loops(logits.scalar_type()).gradient;
+  const bool with_entropy = check_factors(logits, factors);
+  const auto loop = row_loops(logits.scalar_type()).gradient[with_entropy];
   for_each_row(logits, labels, [&](int64_t row, int64_t label) {
     loop(row_of(logits, row), logits.size(1), label, softcap, row_of(factors, row));
   });

@@ -7,10 +7,11 @@ namespace pymmperf::cpu {
 
 enum FloatType { kFloat32, kFloat64, kBFloat16, kFloat16, kFloatTypeCount };
 
-// csrc/ops/schemas.cpp defines the four `statistics` and `factors`: doubles for kFloat64, otherwise floats.
+// csrc/ops/schemas.cpp defines the `statistics` and `factors`: doubles for kFloat64, otherwise floats.
+// Loop 0 of each pair has four of them, and loop 1 also the entropy's.
 struct RowLoops {
-  void (*statistics)(const void* logits, int64_t count, int64_t label, double softcap, void* statistics);
-  void (*gradient)(void* logits, int64_t count, int64_t label, double softcap, const void* factors);
+  void (*statistics[2])(const void* logits, int64_t count, int64_t label, double softcap, void* statistics);
+  void (*gradient[2])(void* logits, int64_t count, int64_t label, double softcap, const void* factors);
   void (*scale)(const void* source, void* target, int64_t count, double scale);
 };
 

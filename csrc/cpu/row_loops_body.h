@@ -31,7 +31,13 @@ PYMMPERF_INLINE double add_lanes(typename T::Vector x) {
   return total;
 }
 
-template <class T, bool kCapped>
+// Finite, so that its product with an exp of 0 is 0.
+template <class T>
+PYMMPERF_INLINE typename T::Vector floored(typename T::Vector x) {
+  return x < T::kExpFloor ? typename T::Vector{} + T::kExpFloor : x;
+}
+
+template <class T, bool kCapped, bool kEntropy>
 void statistics_of(const typename T::Stored* logits, int64_t count, int64_t label, SoftCap<T, kCapped> cap,
                    typename T::Scalar* statistics) {
   using Scalar = typename T::Scalar;
@@ -39,12 +45,12 @@ void statistics_of(const typename T::Stored* logits, int64_t count, int64_t labe
   constexpr int64_t kBlock = kBlockVectors * T::kLanes;
   Vector block[kBlockVectors], unused_slope;
   Scalar row_max = T::kLowest;  // Finite, so that a block of -inf adds 0 rather than NaN.
-  double sum_exp = 0, logit_total = 0;
+  double sum_exp = 0, logit_total = 0, moment = 0;
 
   for (int64_t start = 0; start < count; start += kBlock) {
     const int64_t size = count - start < kBlock ? count - start : kBlock;
     const typename T::Stored* from = logits + start;
-    Vector peaks = Vector{} + row_max, logit_sums{}, exp_sums{};
+    Vector peaks = Vector{} + row_max, logit_sums{}, exp_sums{}, moments{};
     int64_t vectors = size / T::kLanes;
     for (int64_t i = 0; i < vectors; ++i) {
       block[i] = cap.apply(load<T>(from + i * T::kLanes), unused_slope);
@@ -60,14 +66,21 @@ void statistics_of(const typename T::Stored* logits, int64_t count, int64_t labe
     }
     Scalar peak = row_max;
     for (int lane = 0; lane < T::kLanes; ++lane) peak = peaks[lane] > peak ? peaks[lane] : peak;
-    if (peak > row_max) sum_exp *= __builtin_exp(double(row_max) - double(peak));
+    if (peak > row_max) {
+      const double drop = double(row_max) - double(peak), shrink = __builtin_exp(drop);
+      if constexpr (kEntropy) moment = shrink > 0 ? (moment + sum_exp * drop) * shrink : 0;
+      sum_exp *= shrink;
+    }
     row_max = peak;
 
     for (int64_t i = 0; i < vectors; ++i) {
       // Memory would otherwise sit idle during this pass.
       if (start + kBlock + i * T::kLanes < count) __builtin_prefetch(from + kBlock + i * T::kLanes);
-      exp_sums += exp_nonpositive<T>(block[i] - row_max);
+      const Vector shifted = block[i] - row_max, exps = exp_nonpositive<T>(shifted);
+      exp_sums += exps;
+      if constexpr (kEntropy) moments += exps * floored<T>(shifted);
     }
+    if constexpr (kEntropy) moment += add_lanes<T>(moments);
     sum_exp += add_lanes<T>(exp_sums);
     logit_total += add_lanes<T>(logit_sums);
   }
@@ -75,16 +88,21 @@ void statistics_of(const typename T::Stored* logits, int64_t count, int64_t labe
   statistics[1] = Scalar(sum_exp);
   statistics[2] = label >= 0 && label < count ? cap.apply(load<T>(logits + label, 1), unused_slope)[0] : 0;
   statistics[3] = Scalar(logit_total);
+  if constexpr (kEntropy) statistics[4] = Scalar(moment);
 }
 
-template <class T, bool kCapped>
+template <class T, bool kCapped, bool kEntropy>
 struct Gradient {
   SoftCap<T, kCapped> cap;
-  typename T::Scalar shift, scale, offset;
+  typename T::Scalar shift, scale, offset, tilt;
 
   PYMMPERF_INLINE typename T::Vector operator()(typename T::Vector logits) const {
     typename T::Vector slope;
-    const auto gradient = exp_nonpositive<T>(cap.apply(logits, slope) - shift) * scale - offset;
+    auto shifted = cap.apply(logits, slope) - shift;
+    shifted = shifted > 0 ? typename T::Vector{} : shifted;
+    auto factor = typename T::Vector{} + scale;
+    if constexpr (kEntropy) factor += floored<T>(shifted) * tilt;
+    const auto gradient = exp_nonpositive<T>(shifted) * factor - offset;
     if constexpr (kCapped) return gradient * slope;
     return gradient;
   }
@@ -149,11 +167,12 @@ PYMMPERF_INLINE void transform(const typename T::Stored* from, typename T::Store
   if (i < count) store<T>(function(load<T>(from + i, count - i)), to + i, count - i);
 }
 
-template <class T, bool kCapped>
+template <class T, bool kCapped, bool kEntropy>
 void gradient_of(typename T::Stored* logits, int64_t count, int64_t label, SoftCap<T, kCapped> cap,
                  const typename T::Scalar* factors) {
-  const Gradient<T, kCapped> of_others{cap, factors[0], factors[1], factors[2]};
-  const Gradient<T, kCapped> at_label{cap, factors[0], factors[1], factors[2] + factors[3]};
+  const typename T::Scalar tilt = kEntropy ? factors[4] : 0;
+  const Gradient<T, kCapped, kEntropy> of_others{cap, factors[0], factors[1], factors[2], tilt};
+  const Gradient<T, kCapped, kEntropy> at_label{cap, factors[0], factors[1], factors[2] + factors[3], tilt};
   const bool has_label = label >= 0 && label < count;
   // Taken from the logit itself: subtracting from a rounded 16-bit gradient would cancel its digits.
   const typename T::Stored label_logit = has_label ? logits[label] : 0;
@@ -166,19 +185,22 @@ struct Loops {
   using Scalar = typename T::Scalar;
   using Stored = typename T::Stored;
 
+  template <bool kEntropy>
   static void statistics(const void* logits, int64_t count, int64_t label, double softcap, void* out) {
     const auto* row = static_cast<const Stored*>(logits);
-    if (softcap == 0) return statistics_of<T, false>(row, count, label, {}, static_cast<Scalar*>(out));
-    statistics_of<T, true>(row, count, label, {Scalar(softcap), Scalar(1 / softcap)},
-                           static_cast<Scalar*>(out));
+    if (softcap == 0)
+      return statistics_of<T, false, kEntropy>(row, count, label, {}, static_cast<Scalar*>(out));
+    statistics_of<T, true, kEntropy>(row, count, label, {Scalar(softcap), Scalar(1 / softcap)},
+                                     static_cast<Scalar*>(out));
   }
 
+  template <bool kEntropy>
   static void gradient(void* logits, int64_t count, int64_t label, double softcap, const void* factors) {
     auto* row = static_cast<Stored*>(logits);
     if (softcap == 0)
-      return gradient_of<T, false>(row, count, label, {}, static_cast<const Scalar*>(factors));
-    gradient_of<T, true>(row, count, label, {Scalar(softcap), Scalar(1 / softcap)},
-                         static_cast<const Scalar*>(factors));
+      return gradient_of<T, false, kEntropy>(row, count, label, {}, static_cast<const Scalar*>(factors));
+    gradient_of<T, true, kEntropy>(row, count, label, {Scalar(softcap), Scalar(1 / softcap)},
+                                   static_cast<const Scalar*>(factors));
   }
 
   static void scale(const void* source, void* target, int64_t count, double factor) {
@@ -189,7 +211,8 @@ struct Loops {
     transform<T>(from + done, to + done, count - done, Multiply<T>{Scalar(factor)});
   }
 
-  static constexpr RowLoops kTable{statistics, gradient, scale};
+  static constexpr RowLoops kTable{
+      {statistics<false>, statistics<true>}, {gradient<false>, gradient<true>}, scale};
 };
 
 // Constant, so that loading the library runs no code of an instruction set that the CPU may lack.

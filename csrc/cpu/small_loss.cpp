@@ -72,7 +72,7 @@ void loss_of_row(Scalar* logits, int64_t count, const LossOptions& options, std:
                  CountedToken& token) {
   const RowLoops& loops = row_loops(c10::CppTypeToScalarType<Scalar>());
   Scalar statistics[4];
-  loops.statistics(logits, count, token.label, options.softcap, statistics);
+  loops.statistics[0](logits, count, token.label, options.softcap, statistics);
   const double row_max = statistics[0], sum_exp = statistics[1], log_total = std::log(sum_exp);
   const double smoothing = options.label_smoothing, log_sum_exp = row_max + log_total;
   double loss = (row_max - statistics[2]) + log_total;
@@ -85,7 +85,7 @@ void loss_of_row(Scalar* logits, int64_t count, const LossOptions& options, std:
   const double scale = weight / sum_exp * (options.z_loss ? 1 + 2 * options.z_loss * log_sum_exp : 1);
   const Scalar factors[4] = {Scalar(row_max), Scalar(scale), Scalar(weight * smoothing / count),
                              Scalar(weight * (1 - smoothing))};
-  loops.gradient(logits, count, token.label, options.softcap, factors);
+  loops.gradient[0](logits, count, token.label, options.softcap, factors);
 }
 
 template <class Scalar>

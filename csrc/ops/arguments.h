@@ -58,7 +58,9 @@ inline at::ScalarType accumulation_dtype(const at::Tensor& logits) {
 }
 
 // Of the statistics and of the factors.
-inline at::DimVector per_row_shape(const at::Tensor& logits) { return {logits.size(0), 4}; }
+inline at::DimVector per_row_shape(const at::Tensor& logits, bool with_entropy) {
+  return {logits.size(0), with_entropy ? 5 : 4};
+}
 
 inline void check_rows(const at::Tensor& logits, const at::Tensor& labels, double softcap) {
   TORCH_CHECK_VALUE(logits.dim() == 2 && logits.size(1) > 0, "logits must be [rows, columns > 0], got ",
@@ -74,12 +76,16 @@ inline void check_rows(const at::Tensor& logits, const at::Tensor& labels, doubl
   TORCH_CHECK_VALUE(softcap >= 0, "softcap must not be negative, got ", softcap);
 }
 
-inline void check_factors(const at::Tensor& logits, const at::Tensor& factors) {
+// Returns whether they include the tilt.
+inline bool check_factors(const at::Tensor& logits, const at::Tensor& factors) {
   check_beside("factors", factors, logits);
   TORCH_CHECK_TYPE(factors.scalar_type() == accumulation_dtype(logits), "factors must be ",
                    accumulation_dtype(logits), ", got ", factors.scalar_type());
-  TORCH_CHECK_VALUE(factors.sizes().equals(per_row_shape(logits)) && factors.is_contiguous(),
-                    "factors must be a contiguous [", logits.size(0), ", 4], got ", factors.sizes());
+  const bool with_entropy = factors.sizes().equals(per_row_shape(logits, true));
+  TORCH_CHECK_VALUE(
+      (with_entropy || factors.sizes().equals(per_row_shape(logits, false))) && factors.is_contiguous(),
+      "factors must be a contiguous [", logits.size(0), ", 4 or 5], got ", factors.sizes());
+  return with_entropy;
 }
 
 }  // namespace pymmperf

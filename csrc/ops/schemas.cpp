@@ -15,9 +15,12 @@ TORCH_LIBRARY(pymmperf_native, m) {
   // Both softmax kernels first replace each logit z by softcap * tanh(z / softcap), unless softcap is 0, and
   // compute in fp32 (fp64 for fp64). A label outside [0, columns) belongs to another vocabulary shard.
   //
-  // [rows, 4]: the largest z, the sum of exp(z - largest), the label's z (or 0), and the sum of z.
-  m.def("softmax_statistics(Tensor logits, Tensor labels, float softcap) -> Tensor");
-  // With a row's `factors` (shift, scale, uniform, hit), overwrites each logit by
-  // (scale * exp(z - shift) - uniform - hit * [it is the label]) * (the slope of the soft cap).
+  // [rows, 4]: the largest z, the sum of exp(d) where d = z - largest, the label's z (or 0), and the sum of
+  // z. `with_entropy` adds a fifth column, the sum of exp(d) * d.
+  m.def("softmax_statistics(Tensor logits, Tensor labels, float softcap, bool with_entropy=False) -> Tensor");
+  // A row's `factors` are (shift, scale, uniform, hit) and, in an optional fifth column, tilt. With
+  // d = min(z - shift, 0), this overwrites each logit by
+  // ((scale + tilt * d) * exp(d) - uniform - hit * [it is the label]) * (the slope of the soft cap).
+  // The minimum is for recomputed logits, which a matrix product may have rounded above the saved shift.
   m.def("softmax_gradient_(Tensor(a!) logits, Tensor labels, Tensor factors, float softcap) -> ()");
 }

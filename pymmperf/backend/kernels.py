@@ -17,8 +17,8 @@ _SCALABLE = (*FLOATS, torch.complex64, torch.complex128)
 class Kernels(NamedTuple):
     copy_segments: Callable[[Tensor, Tensor, int, int, Sequence[int], float, float], Tensor]
     """(x, table, dim, span, row_shape, fill, scale). The rows of `x` are its `span` dimensions from `dim` on."""
-    softmax_statistics: Callable[[Tensor, Tensor, float], Tensor]
-    """(logits, labels, softcap)"""
+    softmax_statistics: Callable[..., Tensor]
+    """(logits, labels, softcap, with_entropy=False)"""
     softmax_gradient_: Callable[[Tensor, Tensor, Tensor, float], None]
     """(logits, labels, factors, softcap)"""
     has_float64: bool = True

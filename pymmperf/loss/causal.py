@@ -18,8 +18,8 @@ from pymmperf.loss.denominator import Denominator, encode_shares, mean_of_shares
 from pymmperf.loss.modes import GLOBAL_MODES, MODES, LossMode, Targets, make_targets
 from pymmperf.loss.reshard import reshard_tokens
 from pymmperf.loss.vocabulary import Head, checked_head, needs_gradient
-from pymmperf.ops.checks import Integers, as_float, as_int_array, first_true
-from pymmperf.ops.cross_entropy.tokens import label_error
+from pymmperf.ops.checks import Integers, as_float, as_int_array
+from pymmperf.ops.cross_entropy.tokens import check_labels_on_host
 
 _FORMULA_OPTIONS = ("ignore_index", "label_smoothing", "z_loss", "softcap")
 
@@ -119,7 +119,7 @@ def causal_lm_loss(
                 "sharding": () if sharding is None else sharding.division.runs,
             }
             over_vocabulary.same_data = over_cp.same_data | {"shard of the sequence": cp_group.rank()}
-        _check_range(targets, head, shifted)
+        check_labels_on_host(targets.labels.numpy(), head.vocabulary, head.settings.ignore_index, not shifted)
     if divisor is None:
         divisor = mean_of_shares(mode, np.concatenate(over_dp.all_sizes))
 
@@ -131,7 +131,7 @@ def causal_lm_loss(
     elif sharding is not None:
         own_labels, weights = sharding.split(own_labels, dim=-1, fill=ignore_index), sharding.split(weights, dim=-1)
     weights = weights.to(accumulation_dtype(head.settings.operand_dtype))  # Some devices have no fp64.
-    loss = head.loss(states, own_labels.to(states.device), weights.to(states.device))
+    loss = head.results(states, own_labels.to(states.device), weights.to(states.device)).loss
     return loss, all_gather_equal(loss.detach() / scale, cp_group).sum()
 
 
@@ -200,11 +200,3 @@ def checked_denominator(denominator: float | Tensor | None, targets: Targets, mo
     if (value := as_float("denominator", denominator)) < 0 or (value == 0 and targets.weights.any()):
         raise ValueError(f"denominator must be positive, or 0 where there are no labels, got {value}")
     return value
-
-
-def _check_range(targets: Targets, head: Head, shifted: bool) -> None:
-    """Check the whole labels, since the fused loss would find a bad one only on the rank that gets the token."""
-    labels, ignore_index = targets.labels.numpy(), head.settings.ignore_index
-    if (index := first_true((labels != ignore_index) & ((labels < 0) | (labels >= head.vocabulary)))) is not None:
-        position = [int(i) for i in np.unravel_index(index + (not shifted), labels.shape)]
-        raise label_error(position, int(labels.flat[index]), head.vocabulary, ignore_index)

@@ -16,8 +16,9 @@ from pymmperf.distributed.groups import SOLO, GroupLike, resolve_group
 from pymmperf.distributed.metadata import Metadata, all_gather_metadata
 from pymmperf.ops.checks import INT64_MAX, check_tensor
 from pymmperf.ops.cross_entropy.arguments import check_head, checked_settings, is_dtensor
-from pymmperf.ops.cross_entropy.autograd import differentiable_loss
-from pymmperf.ops.cross_entropy.chunks import Settings, logit_columns, max_chunk_rows
+from pymmperf.ops.cross_entropy.autograd import Results, differentiable_results
+from pymmperf.ops.cross_entropy.chunks import logit_columns, max_chunk_rows
+from pymmperf.ops.cross_entropy.settings import Settings
 from pymmperf.ops.cross_entropy.shards import VocabularyShard
 
 _MAY_DIFFER = ("backend", "workspace_bytes")
@@ -35,13 +36,25 @@ class Head:
     vocabulary: int = 0
     shard: VocabularyShard | None = None
 
-    def loss(self, hidden: Tensor, labels: Tensor, token_weights: Tensor | None) -> Tensor:
-        return differentiable_loss(hidden, self.weight, self.bias, labels, token_weights, self.settings, self.shard)
+    def results(
+        self, hidden: Tensor, labels: Tensor, token_weights: Tensor | None = None, class_weights: Tensor | None = None
+    ) -> Results:
+        operands = hidden, self.weight, self.bias
+        return differentiable_results(*operands, labels, token_weights, self.settings, self.shard, class_weights)
+
+    def options(self) -> dict[str, Any]:
+        """Return the settings that ranks which work together must share."""
+        return {name: value for name, value in self.settings._asdict().items() if name not in _MAY_DIFFER}
 
 
 @contextmanager
 def checked_head(
-    hidden: Tensor, weight: Tensor | None, bias: Tensor | None, vocab_group: GroupLike, options: tuple[Any, ...]
+    hidden: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    vocab_group: GroupLike,
+    options: tuple[Any, ...],
+    class_weights: Tensor | None = None,
 ) -> Iterator[tuple[Head, Metadata]]:
     """An `all_gather_metadata` block over the head's ranks. After it, the head knows its part of the vocabulary.
 
@@ -57,14 +70,17 @@ def checked_head(
             raise ValueError("bias needs a weight; with weight=None the first argument is the finished logits")
         check_tensor("logits", hidden)
         head = Head(*operands, settings := checked_settings(*operands, *options))
-        metadata.same = {name: value for name, value in settings._asdict().items() if name not in _MAY_DIFFER} | {
+        metadata.same = head.options() | {
             "the width of the head": None if weight is None else weight.shape[1],
             # These decide which collectives the gradients take.
             "the dtype of [hidden, weight, bias]": [getattr(x, "dtype", None) for x in operands],
             "requires_grad of [hidden, weight, bias]": [needs_gradient(x) for x in operands],
         }
         yield head, metadata
-        metadata.sizes = logit_columns(hidden, weight), max_chunk_rows(hidden, weight, INT64_MAX, settings)
+        metadata.sizes = (
+            logit_columns(hidden, weight),
+            max_chunk_rows(hidden, weight, INT64_MAX, settings, class_weights),
+        )
     columns, max_rows = np.stack(metadata.all_sizes).T.tolist()
     head.vocabulary = sum(columns)
     if head.vocabulary == 0:

@@ -57,6 +57,7 @@ BUGS = {
     ),
     "a label cut to 32 bits": (SOFTMAX, SOFTMAX, "const int64_t label =", "const int32_t label =", "result"),
     "no rescaling when the largest rises": (SOFTMAX, SOFTMAX, r"if \(tile.column > 0\)", "if (false)", "result"),
+    "a moment that forgets the old largest": (SOFTMAX, SOFTMAX, r" \+ row.sum_exp \* drop", "", "result"),
     "tiles beyond the on-chip buffer": (TILING, TILING, r"queues \* kBuffers", "queues", "capacity"),
 }
 

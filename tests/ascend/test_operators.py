@@ -1,72 +1,11 @@
 """What the hot paths ask of an NPU: which operators, how many host syncs, and how much memory."""
 
-import csv
-from contextlib import contextmanager
-from pathlib import Path
-from typing import NamedTuple
-from unittest import mock
-
 import pytest
 import torch
-from sitecustomize import BuiltInOperators
 
 import pymmperf
+from tests.ascend.record import on_npu, outside_the_ai_core, recorded, syncs
 from tests.support.loss_reference import loss_and_gradients, problem
-
-# These only view data, or move it between devices or dtypes.
-TRANSFERS = {"atleast_2d", "copy", "_to_copy", "clone", "_local_scalar_dense"}
-
-
-class Call(NamedTuple):
-    name: str
-    dtype: str
-    """That its data is computed in."""
-    is_sync: bool
-    staged_bytes: int
-    """Of the fp32 copies that an A2 makes to mix 16-bit and fp32 operands."""
-
-
-def describe(operator, args, kwargs, device, tensors, result):
-    name = operator.overloadpacket.__name__.removesuffix("_")
-    has_mask = name == "index" and any(x.dtype == torch.bool for x in tensors)
-    is_sync = has_mask or device.type == "cpu" or torch.Tag.data_dependent_output in operator.tags or name == "nonzero"
-    data = args[0][0] if name in ("cat", "stack") else args[1] if name == "where" else args[0]
-    is_made = not isinstance(data, torch.Tensor) or name.startswith("new_") or name.endswith("_like")
-    dtype = result.dtype if is_made or name in ("sum", "cumsum") else data.dtype
-    staged = 0
-    if name in ("mul", "add", "sub", "div") and len({x.dtype for x in tensors}) > 1:
-        dtype = torch.result_type(*args[:2])
-        narrow = [x for x in (*tensors, result) if x.dtype in (torch.bfloat16, torch.float16)]
-        staged = 4 * sum(x.numel() for x in narrow)
-    return Call(name, str(dtype).removeprefix("torch."), is_sync, staged)
-
-
-@contextmanager
-def recorded():
-    calls, on_host = [], BuiltInOperators._on_host
-
-    def record(*arguments):
-        result = on_host(*arguments)
-        calls.append(describe(*arguments, result))
-        return result
-
-    with mock.patch.object(BuiltInOperators, "_on_host", staticmethod(record)):
-        yield calls
-
-
-def outside_the_ai_core(calls):
-    with Path(__file__).with_name("ai_core.csv").open() as file:
-        rows = csv.DictReader(line for line in file if not line.startswith("#"))
-        table = {(name, dtype) for row in rows for name in row["aten"].split() for dtype in row["dtypes"].split()}
-    return {(call.name, call.dtype) for call in calls if call.name not in TRANSFERS} - table
-
-
-def syncs(calls):
-    return sum(call.is_sync for call in calls)
-
-
-def on_npu(*tensors):
-    return [x.detach().npu().requires_grad_(x.requires_grad) for x in tensors]
 
 
 def test_the_record_shows_a_slow_operator_a_sync_and_a_cast():

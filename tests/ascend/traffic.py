@@ -17,7 +17,7 @@ import torch
 import pymmperf
 from bench.device_shapes import FULL
 from bench.segments import OPERATIONS
-from pymmperf.ops.cross_entropy import chunks
+from pymmperf.ops.cross_entropy.tokens import CountedTokens
 from pymmperf.ops.segments import fallback
 from tests.ascend.programs import CHIPS, Program, run
 
@@ -62,7 +62,7 @@ def chunk_sizes(shape):
     hidden = torch.empty(shape.tokens, shape.width, dtype=torch.bfloat16, device="npu")
     weight = torch.empty(shape.vocabulary, shape.width, dtype=torch.bfloat16, device="npu")
     labels = (torch.arange(shape.tokens) < round(shape.ignored * shape.tokens)) * -100
-    with pymmperf.use_backend("native"), mock.patch.object(chunks.CountedTokens, "chunks", return_value=[]) as split:
+    with pymmperf.use_backend("native"), mock.patch.object(CountedTokens, "chunks", return_value=[]) as split:
         pymmperf.linear_cross_entropy(hidden, weight, labels.npu())
     (size,), labelled = split.call_args.args, int((labels == 0).sum())
     return Counter(min(size, labelled - start) for start in range(0, labelled, size))

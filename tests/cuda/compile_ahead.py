@@ -37,6 +37,9 @@ def launches():
         for cap, suffix in ((0.0, ""), (30.0, " capped")):
             yield f"statistics {name}{suffix}", partial(softmax.statistics, logits, labels, cap)
             yield f"gradient {name}{suffix}", partial(softmax.gradient_, logits, labels, factors, cap)
+        if name in ("fp32", "bf16"):
+            yield f"statistics {name} entropy", partial(softmax.statistics, logits, labels, 0.0, True)
+            yield f"gradient {name} entropy", partial(softmax.gradient_, logits, labels, torch.empty(2, 5), 0.0)
         yield f"scale {name}", partial(scale.scale_rows_, torch.empty(2, 3584, dtype=dtype), torch.ones(2))
         yield f"copy {name} scaled", copy(dtype, 3584, 0.25)
     yield "unnormalized bf16", partial(softmax.unnormalized_gradient_, torch.empty(2, 151_655).bfloat16(), labels)

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from pymmperf import linear_cross_entropy
 from pymmperf.backend.cuda import scale, softmax
-from pymmperf.ops.cross_entropy import chunks, default_workspace_bytes, head, small, wide_product
+from pymmperf.ops.cross_entropy import chunks, components, default_workspace_bytes, head, small, wide_product
 from tests.support.loss_reference import exact, loss_and_gradients, problem, relative_error
 
 TOKENS, WIDTH, VOCABULARY = 16_384, 3584, 152_064
@@ -93,7 +93,7 @@ def test_a_7b_head_waits_once_and_fits_2_gib(kernels, has_wide_product, counted,
     labels, waits, launches = torch.empty(TOKENS, dtype=torch.int64, device="meta"), [], []
     monkeypatch.setattr(torch.Tensor, "tolist", lambda _: waits.append(len(launches)) or [0, counted])
     monkeypatch.setattr(head, "has_wide_product", lambda *_: has_wide_product)
-    monkeypatch.setattr(chunks, "device_kernels", lambda *_: kernels if is_native else None)
+    monkeypatch.setattr(components, "device_kernels", lambda *_: kernels if is_native else None)
     for module in (scale, softmax):
         monkeypatch.setattr(module, "check_device", lambda *_: None)
     monkeypatch.setattr(scale, "launch", lambda *_, **__: None)

@@ -21,7 +21,7 @@ def compilations():
 @pytest.fixture(params=CAPABILITIES, ids="sm_{}".format)
 def compiled(request, compilations):
     kernels = json.loads(compilations[request.param].result().stdout)
-    assert len(kernels) == 30 and all(f".target sm_{request.param}" in kernel["ptx"] for kernel in kernels.values())
+    assert len(kernels) == 34 and all(f".target sm_{request.param}" in kernel["ptx"] for kernel in kernels.values())
     return kernels
 
 

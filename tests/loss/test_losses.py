@@ -102,7 +102,7 @@ def test_labels_are_assigned_evenly_and_only_the_surplus_moves():
         counts = counts[-ranks:]
         hidden, weight, _, labels = problem((1, 8 * ranks), dtype=torch.float64, ignored=0)
         labels[0, (torch.arange(8) >= torch.tensor(counts)[:, None]).flatten()] = -100
-        watch = mock.patch.object(Head, "loss", autospec=True, side_effect=Head.loss)
+        watch = mock.patch.object(Head, "results", autospec=True, side_effect=Head.results)
         watch_exchange = mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single)
         with mixed_backends(), watch as fused, watch_exchange as exchange:
             loss, logged = causal_lm_loss(sharding.split(hidden), weight, labels, sharding=sharding, shifted=True)

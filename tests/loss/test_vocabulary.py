@@ -12,26 +12,10 @@ import pymmperf
 from pymmperf import SequenceSharding, causal_lm_loss, linear_cross_entropy
 from pymmperf.loss import vocabulary
 from tests.support.grid import grid, mixed_backends
-from tests.support.loss_reference import EVERY_OPTION, exact, loss_and_gradients, problem
+from tests.support.loss_reference import EVERY_OPTION, problem
 from tests.support.parallel_reference import MODES, assert_close, averaged, samples_of, step_loss
 from tests.support.ranks import counted_collectives, on_ranks
-
-
-def own_rows(sizes=None):
-    """Of a vocabulary of 53."""
-    sizes = sizes or ([40, 13] if dist.get_world_size() == 2 else [30, 1, 0, 22])
-    start = sum(sizes[: dist.get_rank()])
-    return slice(start, start + sizes[dist.get_rank()])
-
-
-def assert_equals_the_whole_head(operands, labels, rows, tolerance, budget=1 << 20, upstream=1.0, **options):
-    hidden, weight, bias = operands
-    sharded = {"vocab_group": dist.group.WORLD, "workspace_bytes": budget}
-    actual = loss_and_gradients(
-        linear_cross_entropy, hidden, weight[rows], bias[rows], labels, upstream, **sharded, **options
-    )
-    loss, of_hidden, of_weight, of_bias = exact(hidden, weight, bias, labels, upstream, **options)
-    assert_close(actual, [loss, of_hidden, of_weight[rows], of_bias[rows]], tolerance, options)
+from tests.support.sharded_head import assert_equals_the_whole_head, own_rows
 
 
 @on_ranks(2, 4)

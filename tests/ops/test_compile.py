@@ -38,8 +38,10 @@ def test_opcheck_copy(backend, table):
     "reduction, dtype", [("mean", torch.float32), ("sum", torch.bfloat16), ("none", torch.float16)]
 )
 def test_opcheck_loss(backend, reduction, dtype):
-    wanted, settings = [reduction != "none"] * 3, (reduction, -100, 0.1, 0.01, 5.0, 2**20, dtype, backend)
-    torch.library.opcheck(OPS.linear_cross_entropy, (*problem(dtype=dtype), torch.rand(3, 7), None, wanted, *settings))
+    by_tiles = reduction == "none"
+    settings = reduction, -100, 0.1, 0.01, 5.0, 2**20, dtype, backend, 0.5, by_tiles, *[reduction != "mean"] * 2
+    tensors = *problem(dtype=dtype), torch.rand(3, 7), None, None
+    torch.library.opcheck(OPS.linear_cross_entropy, (*tensors, [not by_tiles] * 3, *settings))
 
 
 def pipeline(x, weight, starts, lengths, labels):
@@ -128,10 +130,14 @@ def native_kernels_run_by(function):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_backward_uses_the_back_end_of_its_forward(compiled):
     function = torch.compile(pipeline, fullgraph=True, backend="aot_eager") if compiled else pipeline
-    kernels = {"pymmperf_native::copy_segments", "pymmperf_native::small_loss"}
+    copy = "pymmperf_native::copy_segments"
     for forward, backward in (("native", "python"), ("python", "native")):
         with pymmperf.use_backend(forward):
             loss, in_forward = native_kernels_run_by(lambda: function(*pipeline_inputs()))
         with pymmperf.use_backend(backward):
             _, in_backward = native_kernels_run_by(loss.backward)
-        assert (kernels <= in_forward & in_backward) if forward == "native" else not in_forward | in_backward
+        if forward == "native":
+            assert {copy, "pymmperf_native::small_loss"} <= in_forward
+            assert {copy, "pymmperf_native::softmax_gradient_"} <= in_backward
+        else:
+            assert not in_forward | in_backward

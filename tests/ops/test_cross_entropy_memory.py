@@ -5,8 +5,9 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from pymmperf import linear_cross_entropy
+from pymmperf import linear_cross_entropy, linear_log_probs
 from pymmperf._utils.peak_memory import PeakMemory
+from pymmperf.ops.cross_entropy import head
 from tests.support.helpers import run_python
 from tests.support.loss_reference import assert_all_close, exact, problem, relative_error
 
@@ -30,6 +31,21 @@ def assert_rises_at_most(step, max_bytes):
             step()
         rises.append(memory.rise)
     assert min(rises) <= max_bytes
+
+
+@pytest.mark.parametrize("has_instructions", [False, True], ids=["widened", "16-bit products"])
+@pytest.mark.parametrize("tokens, width, vocabulary, budget", [(64, 128, 151_936, 8 * MIB), (1500, 256, 2000, 2 * MIB)])
+def test_backward_by_tiles_needs_only_the_gradients_and_the_budget(
+    backend, monkeypatch, has_instructions, tokens, width, vocabulary, budget
+):
+    monkeypatch.setattr(head, "_cpu_multiplies", lambda _: has_instructions)
+    hidden, weight, _, labels = problem((tokens,), width, vocabulary, torch.bfloat16, ignored=0)
+
+    def step():
+        torch.autograd.grad(sum(linear_log_probs(hidden, weight, labels, **options)).sum(), (hidden, weight))
+
+    options = {"return_entropy": True, "workspace_bytes": budget}
+    assert peak_of_tensors(step) <= hidden.nbytes + weight.nbytes + budget
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -25,6 +25,8 @@ def plain_loss(
     label_smoothing=0.0,
     z_loss=0.0,
     softcap=None,
+    class_weights=None,
+    low_memory=False,
 ):
     logits = F.linear(hidden, weight, bias)
     logits = logits if logits.dtype == torch.float64 else logits.float()
@@ -33,13 +35,15 @@ def plain_loss(
     losses = F.cross_entropy(
         logits.view(-1, len(weight)),
         labels.flatten().long(),
+        weight=None if class_weights is None else class_weights.to(logits.dtype),
         reduction="none",
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,
     ).view(labels.shape)
     weights = (labels != ignore_index).to(losses.dtype) * (1 if token_weights is None else token_weights)
-    losses = weights * (losses + z_loss * logits.logsumexp(-1) ** 2)
-    return losses if reduction == "none" else losses.sum() / (weights.sum() if reduction == "mean" else 1)
+    by_class = weights if class_weights is None else weights * class_weights[labels.clamp(0, len(weight) - 1)]
+    losses = weights * losses + by_class * z_loss * logits.logsumexp(-1) ** 2
+    return losses if reduction == "none" else losses.sum() / (by_class.sum() if reduction == "mean" else 1)
 
 
 def loss_and_gradients(function, hidden, weight, bias, labels, upstream=1.0, **options):
@@ -60,3 +64,26 @@ def relative_error(actual, expected):
 def assert_all_close(actual, expected, tolerance):
     for ours, theirs in zip(actual, expected, strict=True):
         assert ours.shape == theirs.shape and relative_error(ours, theirs) <= tolerance
+
+
+def plain_logits(hidden, weight, bias=None, temperature=1.0, softcap=None):
+    logits = F.linear(hidden, weight, bias)
+    logits = logits if logits.dtype == torch.float64 else logits.float()
+    return (logits if softcap is None else softcap * torch.tanh(logits / softcap)) / temperature
+
+
+def plain_log_probs(hidden, weight, labels, *, return_entropy=True, ignore_index=-100, **options):
+    every = plain_logits(hidden, weight, **options).log_softmax(-1)
+    counts = labels != ignore_index
+    entropy = -(every.exp() * every.clamp(min=-1e30)).sum(-1)
+    return torch.where(counts, every.gather(-1, (labels * counts)[..., None])[..., 0], 0), entropy * counts
+
+
+def stacked(function):
+    """Makes the log-probabilities and the entropy one result, for `loss_and_gradients`."""
+    return lambda *args, **options: torch.stack(function(*args, return_entropy=True, **options))
+
+
+def exact_log_probs(hidden, weight, bias, labels, upstream, **options):
+    doubled = [None if x is None else x.detach().double().requires_grad_() for x in (hidden, weight, bias)]
+    return loss_and_gradients(stacked(plain_log_probs), *doubled, labels, upstream, **options)

@@ -33,11 +33,17 @@ struct Floats {
     AscendC::Exp(data, data, count);
     AscendC::PipeBarrier<PIPE_V>();
   }
-  __aicore__ inline void clamp(float bound) const {
+  __aicore__ inline void at_most(float bound) const {
     AscendC::Mins(data, data, bound, count);
     AscendC::PipeBarrier<PIPE_V>();
-    AscendC::Maxs(data, data, -bound, count);
+  }
+  __aicore__ inline void set_at_least(const Floats& a, float bound) const {
+    AscendC::Maxs(data, a.data, bound, count);
     AscendC::PipeBarrier<PIPE_V>();
+  }
+  __aicore__ inline void clamp(float bound) const {
+    at_most(bound);
+    set_at_least(*this, -bound);
   }
 
   // These two hold up the scalar pipe until the vector pipe is idle.

@@ -47,7 +47,8 @@ def _check_loss(device: torch.device, kernels: Kernels) -> None:
     logits[1, 8500] = 50  # A late peak makes the kernels rescale what came before it.
     losses = torch.nn.functional.cross_entropy(logits.double(), labels, reduction="none")
     gradient = logits.double().softmax(1) - torch.nn.functional.one_hot(labels, logits.shape[1])
-    in_two_passes, in_one_pass, labels = logits.to(device, copy=True), logits.to(device, copy=True), labels.to(device)
+    in_two_passes, in_one_pass, for_entropy = (logits.to(device, copy=True) for _ in range(3))
+    labels = labels.to(device)
 
     row_max, sum_exp, target_logit, _ = kernels.softmax_statistics(in_two_passes, labels, 0.0).unbind(1)
     _expect(row_max - target_logit + sum_exp.log(), losses, 1e-4)
@@ -59,3 +60,10 @@ def _check_loss(device: torch.device, kernels: Kernels) -> None:
     _expect(row_max - target_logit + sum_exp.log(), losses, 1e-4)
     kernels.scale_rows_(in_one_pass, 1 / sum_exp)
     _expect(in_one_pass, gradient, 2 * rounding)
+
+    shifted = logits.double() - logits.double().amax(1, keepdim=True)
+    row_max, _, _, _, moment = kernels.softmax_statistics(for_entropy, labels, 0.0, True).unbind(1)
+    _expect(moment, (shifted.exp() * shifted).sum(1), 1e-4)
+    only_tilt = torch.stack([row_max, *[torch.zeros_like(row_max)] * 3, torch.ones_like(row_max)], dim=1)
+    kernels.softmax_gradient_(for_entropy, labels, only_tilt, 0.0)
+    _expect(for_entropy, shifted.exp() * shifted, rounding)

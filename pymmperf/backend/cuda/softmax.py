@@ -13,10 +13,10 @@ _MAX_COLUMNS = 1 << 30
 _VECTORS_PER_TILE = 2 * THREADS
 
 
-def statistics(logits: Tensor, labels: Tensor, softcap: float) -> Tensor:
+def statistics(logits: Tensor, labels: Tensor, softcap: float, with_entropy: bool = False) -> Tensor:
     _check_rows(logits, labels, softcap)
     rows, columns = logits.shape
-    result = logits.new_empty(rows, 4, dtype=accumulation_dtype(logits.dtype))
+    result = logits.new_empty(rows, 4 + with_entropy, dtype=accumulation_dtype(logits.dtype))
     if rows:
         launch(
             statistics_kernel,
@@ -25,6 +25,7 @@ def statistics(logits: Tensor, labels: Tensor, softcap: float) -> Tensor:
             WIDE=arithmetic_type(logits.dtype),
             LOWEST=torch.finfo(result.dtype).min,
             CAPPED=softcap != 0,
+            ENTROPY=with_entropy,
             THREADS=THREADS,
             VECTORS=_VECTORS_PER_TILE,
             WIDTH=VECTOR_BYTES // logits.element_size(),
@@ -35,7 +36,8 @@ def statistics(logits: Tensor, labels: Tensor, softcap: float) -> Tensor:
 def gradient_(logits: Tensor, labels: Tensor, factors: Tensor, softcap: float) -> None:
     _check_rows(logits, labels, softcap)
     rows, columns = logits.shape
-    _check_beside(logits, "factors", factors, accumulation_dtype(logits.dtype), [rows, 4])
+    with_entropy = factors.shape == (rows, 5)
+    _check_beside(logits, "factors", factors, accumulation_dtype(logits.dtype), [rows, 4 + with_entropy])
     tile = _VECTORS_PER_TILE * VECTOR_BYTES // logits.element_size()
     tiles_per_row = -(-columns // tile)
     if rows:
@@ -45,6 +47,7 @@ def gradient_(logits: Tensor, labels: Tensor, factors: Tensor, softcap: float) -
             *(logits, labels, factors, logits.stride(0), columns, float_bits(softcap), tiles_per_row),
             WIDE=arithmetic_type(logits.dtype),
             CAPPED=softcap != 0,
+            ENTROPY=with_entropy,
             THREADS=THREADS,
             TILE=tile,
         )

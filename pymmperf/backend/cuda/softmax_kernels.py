@@ -19,6 +19,12 @@ def _exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _floored(x: tl.tensor) -> tl.tensor:
+    """Finite, so that its product with an exp of 0 is 0."""
+    return tl.maximum(x, -1000.0)
+
+
+@triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
     """Lambert's continued fraction near 0, where the form with an exponential would cancel its digits."""
     DEPTH: tl.constexpr = 9 if x.dtype == tl.float64 else 4
@@ -76,6 +82,7 @@ def statistics_kernel(
     WIDE: tl.constexpr,
     LOWEST: tl.constexpr,
     CAPPED: tl.constexpr,
+    ENTROPY: tl.constexpr,
     THREADS: tl.constexpr,
     VECTORS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -88,6 +95,7 @@ def statistics_kernel(
     start, body_start, before, body = _locate(row, row_stride, columns)
     peaks = tl.full([VECTORS], LOWEST, WIDE)  # Finite, so that a tile of -inf adds 0 rather than NaN.
     sum_exps, logit_totals = tl.zeros([VECTORS], WIDE), tl.zeros([VECTORS], WIDE)
+    moments = tl.zeros([VECTORS], WIDE)
     vectors = tl.arange(0, VECTORS) * WIDTH
     tile = 0
     while tile * (VECTORS * WIDTH) < body:
@@ -96,7 +104,12 @@ def statistics_kernel(
         places = logits + body_start + (firsts[:, None] + tl.arange(0, WIDTH)[None, :])
         z, _ = _read(places, exists[:, None], cap, CAPPED)
         raised = tl.where(exists, tl.maximum(peaks, tl.max(z, 1)), peaks)
-        sum_exps = sum_exps * _exp(peaks - raised) + tl.where(exists, tl.sum(_exp(z - raised[:, None]), 1), 0)
+        shrink, shifted = _exp(peaks - raised), z - raised[:, None]
+        exps = _exp(shifted)
+        if ENTROPY:
+            moments = (moments + sum_exps * _floored(peaks - raised)) * shrink
+            moments += tl.where(exists, tl.sum(exps * _floored(shifted), 1), 0)
+        sum_exps = sum_exps * shrink + tl.where(exists, tl.sum(exps, 1), 0)
         logit_totals += tl.sum(z, 1)
         peaks = raised
         tile += 1
@@ -111,7 +124,10 @@ def statistics_kernel(
     label = _label_column(labels, row, columns)
     target_logit, _label_slope = _read(logits + start + label, label >= 0, cap, CAPPED)
 
-    results = statistics + row.to(tl.int64) * 4
+    results = statistics + row.to(tl.int64) * (5 if ENTROPY else 4)
+    if ENTROPY:
+        moment = tl.sum((moments + sum_exps * _floored(peaks - row_max)) * _exp(peaks - row_max), 0)
+        tl.store(results + 4, moment + tl.sum(_exp(edges - row_max) * _floored(edges - row_max), 0))
     tl.store(results, row_max)
     tl.store(results + 1, sum_exp)
     tl.store(results + 2, target_logit)
@@ -120,11 +136,19 @@ def statistics_kernel(
 
 @triton.jit
 def _overwrite(
-    places: tl.tensor, mask: tl.tensor, is_label: tl.tensor, factors: tl.tensor, cap: tl.tensor, CAPPED: tl.constexpr
+    places: tl.tensor,
+    mask: tl.tensor,
+    is_label: tl.tensor,
+    factors: tl.tensor,
+    cap: tl.tensor,
+    CAPPED: tl.constexpr,
+    ENTROPY: tl.constexpr,
 ) -> None:
     shift, scale, uniform, hit = tl.load(factors), tl.load(factors + 1), tl.load(factors + 2), tl.load(factors + 3)
     z, slope = _read(places, mask, cap, CAPPED)
-    gradient = scale * _exp(z - shift) - tl.where(is_label, uniform + hit, uniform)
+    shifted = tl.where(z > shift, 0, z - shift)
+    tilted = scale + tl.load(factors + 4) * _floored(shifted) if ENTROPY else scale
+    gradient = tilted * _exp(shifted) - tl.where(is_label, uniform + hit, uniform)
     tl.store(places, (gradient * slope).to(places.dtype.element_ty), mask=mask)
 
 
@@ -139,6 +163,7 @@ def gradient_kernel(
     tiles_per_row: tl.tensor,
     WIDE: tl.constexpr,
     CAPPED: tl.constexpr,
+    ENTROPY: tl.constexpr,
     THREADS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -146,12 +171,14 @@ def gradient_kernel(
     row, tile = tl.program_id(0) // tiles_per_row, tl.program_id(0) % tiles_per_row
     start, body_start, before, body = _locate(row, row_stride, columns)
     cap, label = from_float_bits(cap_bits, WIDE), _label_column(labels, row, columns)
-    own_factors = factors + row.to(tl.int64) * 4
+    own_factors = factors + row.to(tl.int64) * (5 if ENTROPY else 4)
     in_body = tile * TILE + tl.arange(0, TILE)
-    _overwrite(logits + body_start + in_body, in_body < body, in_body == label - before, own_factors, cap, CAPPED)
+    _overwrite(
+        logits + body_start + in_body, in_body < body, in_body == label - before, own_factors, cap, CAPPED, ENTROPY
+    )
     if tile == 0:
         edges = _edge_columns(before, body, THREADS)
-        _overwrite(logits + start + edges, edges < columns, edges == label, own_factors, cap, CAPPED)
+        _overwrite(logits + start + edges, edges < columns, edges == label, own_factors, cap, CAPPED, ENTROPY)
 
 
 @triton.jit(do_not_specialize=["row_stride", "columns"])

@@ -52,25 +52,28 @@ def random_logits(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
 class Expectation:
     """The fallback's results for some logits, with the error that a right kernel may have."""
 
-    def __init__(self, logits: Tensor, labels: Tensor, softcap: float) -> None:
+    def __init__(self, logits: Tensor, labels: Tensor, softcap: float, with_entropy: bool = False) -> None:
         self._what = f"{list(logits.shape)} logits with softcap {softcap}"
         self._dtype, self._wide = logits.dtype, accumulation_dtype(logits.dtype)
-        softmax = FallbackSoftmax(softcap, Workspace(logits.device, huge_pages=False))
-        self._gradient = logits.to(torch.float64, copy=True)
-        self._statistics = softmax.statistics(self._gradient, labels)
+        softmax = FallbackSoftmax(softcap, Workspace(logits.device, huge_pages=False), with_entropy=with_entropy)
+        self._statistics = softmax.statistics(logits.to(torch.float64, copy=True), labels)
         self._statistics[:, 0].clamp_(min=_FAR_BELOW)
-        shift, (scale, uniform, hit) = self._statistics[:, 0], torch.randn(3, len(logits), dtype=torch.float64)
-        self.factors = torch.stack([shift, scale, uniform / 64, hit], dim=1).to(self._wide)
-        softmax.gradient_(self._gradient, labels, self.factors.double())
+        shift, (scale, uniform, hit, tilt) = self._statistics[:, 0], torch.randn(4, len(logits), dtype=torch.float64)
+        self.factors = torch.stack([shift, scale, uniform / 64, hit, *[tilt] * with_entropy], dim=1).to(self._wide)
+        self._gradient = logits.to(torch.float64, copy=True)
+        softmax.recomputed_gradient_(self._gradient, labels, self.factors.double())
 
         # Errors are relative to the terms of a sum, which may cancel.
         z = (softcap * (logits.double() / softcap).tanh() if softcap else logits.double()).nan_to_num(neginf=_FAR_BELOW)
         is_label = torch.arange(logits.shape[1]) == labels[:, None]
-        terms = scale.abs()[:, None] * (z - shift[:, None]).exp() + self.factors[:, 2:3].abs()
+        shifted = z - shift[:, None]
+        tilted = scale.abs()[:, None] + with_entropy * tilt.abs()[:, None] * (1 - shifted)
+        terms = tilted * shifted.exp() + self.factors[:, 2:3].abs()
         error, limits = _ARITHMETIC_ERROR[self._wide], torch.finfo(logits.dtype)
         rounding = limits.eps / 2 * self._gradient.abs() + limits.eps * limits.tiny + _NEGLIGIBLE
         self._gradient_allowance = error * (terms + is_label * hit.abs()[:, None]) + rounding
-        sizes = self._statistics.abs() + torch.tensor([1.0, 0, 1, 0])
+        sizes = self._statistics.abs() + torch.tensor([1.0, 0, 1, 0, *[0] * with_entropy])
+        sizes[:, 4:] += sizes[:, 1:2]
         sizes[:, 3] = z.abs().sum(1) / 4 + 1
         self._statistics_allowance = error * sizes
 
@@ -86,11 +89,18 @@ class Expectation:
 
 
 def _compare_softmax(dut: DeviceUnderTest, logits: Tensor, labels: Tensor, softcap: float, margin: int = 0) -> None:
+    for with_entropy in (False, True):
+        _compare_kernels(dut, logits, labels, softcap, margin, with_entropy)
+
+
+def _compare_kernels(
+    dut: DeviceUnderTest, logits: Tensor, labels: Tensor, softcap: float, margin: int, with_entropy: bool
+) -> None:
     """Each row lies between two margins, which must stay as they are."""
-    expectation, columns = Expectation(logits, labels, softcap), slice(margin, margin + logits.shape[1])
+    expectation, columns = Expectation(logits, labels, softcap, with_entropy), slice(margin, margin + logits.shape[1])
     framed = torch.nn.functional.pad(logits, (margin, margin), value=1000)
     on_device, labels = dut.put(framed), dut.put(labels)
-    expectation.check_statistics(dut.kernels.softmax_statistics(on_device[:, columns], labels, softcap))
+    expectation.check_statistics(dut.kernels.softmax_statistics(on_device[:, columns], labels, softcap, with_entropy))
     dut.kernels.softmax_gradient_(on_device[:, columns], labels, dut.put(expectation.factors), softcap)
     after = on_device.cpu()
     expectation.check_gradient(after[:, columns])
@@ -163,7 +173,7 @@ def _options(dut: DeviceUnderTest, dtype: torch.dtype) -> None:
     for budget in ({}, {"workspace_bytes": 8 << 10 if dtype == torch.float64 else 16 << 10}):  # One chunk, and several.
         compare(**budget)
         compare(reduction="sum", label_smoothing=0.1, z_loss=0.01, softcap=4.0, **extras, **budget)
-    compare(reduction="none", ignore_index=5, **extras)
+        compare(reduction="none", ignore_index=5, **extras, **budget)
 
 
 def _compare_loss(dut: DeviceUnderTest, dtype: torch.dtype, tokens: int, vocabulary: int, **options: Any) -> None:

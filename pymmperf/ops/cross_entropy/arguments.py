@@ -7,7 +7,7 @@ from pymmperf.backend.flag import requested_backend
 from pymmperf.backend.kernels import FLOATS
 from pymmperf.ops.checks import MAX_TOKENS, as_float, as_int, check_tensor, holds, same_shape
 from pymmperf.ops.cross_entropy import default_workspace_bytes
-from pymmperf.ops.cross_entropy.chunks import Settings
+from pymmperf.ops.cross_entropy.settings import Settings
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -22,6 +22,10 @@ def checked_settings(
     z_loss: float,
     softcap: float | None,
     workspace_bytes: int | None,
+    temperature: float = 1.0,
+    low_memory: bool = False,
+    with_entropy: bool = False,
+    with_metrics: bool = False,
 ) -> Settings:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
@@ -31,6 +35,8 @@ def checked_settings(
         raise ValueError(f"z_loss must not be negative, got {z_loss}")
     if softcap is not None and not 1e-30 < (softcap := as_float("softcap", softcap)) < 1e30:
         raise ValueError(f"softcap must be None or between 1e-30 and 1e30, got {softcap}")
+    if not 1e-6 <= (temperature := as_float("temperature", temperature)) <= 1e6:
+        raise ValueError(f"temperature must be positive and finite, from 1e-6 to 1e6, got {temperature}")
     if workspace_bytes is None:
         workspace_bytes = default_workspace_bytes(hidden.device)
     return Settings(
@@ -42,6 +48,10 @@ def checked_settings(
         as_int("workspace_bytes", workspace_bytes, minimum=1),
         _operand_dtype(hidden, weight, bias),
         requested_backend(),
+        temperature,
+        weight is not None and (bool(low_memory) or reduction == "none"),
+        bool(with_entropy or with_metrics),
+        bool(with_metrics),
     )
 
 
@@ -94,6 +104,19 @@ def check_tokens(hidden: Tensor, labels: Tensor, token_weights: Tensor | None) -
         raise TypeError(f"token_weights must be real, got {token_weights.dtype}")
     if token_weights.requires_grad and torch.is_grad_enabled():
         raise ValueError("token_weights must not require a gradient; use reduction='none' and weight the result")
+
+
+def check_class_weights(hidden: Tensor, class_weights: Tensor | None, vocabulary: int | None) -> None:
+    """A shard checks the length later, when it knows the `vocabulary`."""
+    if class_weights is None:
+        return
+    _check_beside(hidden, "class_weights", class_weights)
+    if class_weights.dtype not in FLOATS:
+        raise TypeError(f"class_weights must be fp32, bf16, fp16 or fp64, got {class_weights.dtype}")
+    if vocabulary is not None and class_weights.shape != (vocabulary,):
+        raise ValueError(f"class_weights has shape {list(class_weights.shape)}, but the vocabulary is {vocabulary}")
+    if class_weights.requires_grad and torch.is_grad_enabled():
+        raise ValueError("class_weights must not require a gradient")
 
 
 def _operand_dtype(hidden: Tensor, weight: Tensor | None, bias: Tensor | None) -> torch.dtype:

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from pymmperf._utils import versions
 from pymmperf.backend.kernels import accumulation_dtype
+from pymmperf.ops.cross_entropy.settings import Settings
+from pymmperf.ops.cross_entropy.tokens import unravel
 from pymmperf.ops.cross_entropy.wide_product import add_wide_product_, has_wide_product
 from pymmperf.ops.cross_entropy.workspace import Workspace
 
@@ -31,19 +33,37 @@ def product_dtype(operand_dtype: torch.dtype, device: torch.device) -> torch.dty
     return operand_dtype
 
 
+def gather_rows(hidden: Tensor, rows: Tensor, workspace: Workspace) -> Tensor:
+    out = workspace.buffer("states", (len(rows), hidden.shape[-1]), hidden.dtype)
+    if hidden.dim() <= 2 or hidden.is_contiguous():
+        return torch.index_select(torch.atleast_2d(hidden).flatten(0, -2), 0, rows, out=out)
+    # Flattening a slice such as hidden[:, :-1] would copy all of it.
+    coordinates = unravel(rows, hidden.shape[:-1])
+    if hidden.is_cpu:
+        return torch.ops.aten.index.Tensor_out(hidden, coordinates, out=out)
+    return out.copy_(hidden[tuple(coordinates)])  # torch_npu would run that operator on the host.
+
+
+def or_zeros(gradient: Tensor | None, parameter: Tensor) -> Tensor:
+    return parameter.new_zeros(parameter.shape) if gradient is None else gradient.to(parameter.dtype)
+
+
 class Head:
     """Multiplies by the weight, and sums the gradients of weight and bias over the chunks in at least fp32.
 
     A weight that the products cannot read as it is gets converted a tile of the vocabulary at a time, never whole.
+    The logits come out divided by the temperature. The weight's gradient is written to `destination`, if there is one.
     """
 
     def __init__(
-        self, weight: Tensor, bias: Tensor | None, operand_dtype: torch.dtype, workspace: Workspace, tile_bytes: int
+        self, weight: Tensor, bias: Tensor | None, settings: Settings, workspace: Workspace, destination: Tensor | None
     ) -> None:
+        operand_dtype, tile_bytes = settings.operand_dtype, settings.workspace_bytes // 8
         self._weight, self._operand_dtype, self._workspace = weight, operand_dtype, workspace
+        self._destination, self._alpha = destination, 1 / settings.temperature
         self.dtype = product_dtype(operand_dtype, weight.device)
         self._sum_dtype = accumulation_dtype(operand_dtype)
-        self._bias = None if bias is None else self.as_operand("bias", bias)
+        self._bias = None if bias is None else bias.to(operand_dtype).to(self.dtype)
         self._converts = not (weight.dtype == operand_dtype == self.dtype and weight.is_contiguous())
         self._has_wide_product = has_wide_product(self.dtype, weight.device)
         self.weight_gradient: Tensor | None = None
@@ -61,6 +81,12 @@ class Head:
     def as_operand(self, name: str, tensor: Tensor) -> Tensor:
         """Rounded as autocast would round it, in the dtype of the products."""
         return self._workspace.cast(name, self._workspace.cast(name, tensor, self._operand_dtype), self.dtype)
+
+    def bytes_per_summed_state(self, dtype: torch.dtype) -> int:
+        """What one element of hidden states of that dtype takes, while its gradient is summed over several heads."""
+        copies = sum(x.itemsize for x in {dtype, self._operand_dtype, self.dtype})
+        staged = 0 if self._adds_whole(self._sum_dtype) else self.dtype.itemsize + self._sum_dtype.itemsize
+        return copies + self._sum_dtype.itemsize + staged
 
     def _adds_directly(self, total_dtype: torch.dtype) -> bool:
         """Whether a product can write into a sum of that dtype."""
@@ -95,33 +121,48 @@ class Head:
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self._workspace.buffer("logits", (len(hidden), len(self._weight)), self.dtype)
         for span, tile in self._weight_tiles():
-            if self._bias is None:
-                torch.mm(hidden, tile.T, out=logits[:, span])
+            out, alpha = logits[:, span], self._alpha
+            if self._bias is not None:
+                torch.addmm(self._bias[span], hidden, tile.T, beta=alpha, alpha=alpha, out=out)
+            elif alpha == 1:
+                torch.mm(hidden, tile.T, out=out)
             else:
-                torch.addmm(self._bias[span], hidden, tile.T, out=logits[:, span])
+                torch.addmm(tile.new_zeros(len(tile)), hidden, tile.T, beta=0, alpha=alpha, out=out)
         return logits
 
     def hidden_gradient(self, logit_gradient: Tensor, dtype: torch.dtype) -> Tensor:
-        name, shape = "hidden gradient", (len(logit_gradient), self._weight.shape[1])
+        name, shape = "hidden gradient", (len(logit_gradient), self._state_width())
         # A single product has nothing to accumulate.
         is_one_product = not self._converts and dtype == self.dtype
         total = self._workspace.buffer(name, shape, dtype if is_one_product else self._sum_dtype)
-        for span, tile in self._weight_tiles():
-            self._accumulate(name, total, logit_gradient[:, span], tile, overwrite=span.start == 0)
+        self.add_hidden_gradient(total, logit_gradient, overwrite=True)
         return self._workspace.cast(name, total, dtype)
+
+    def _state_width(self) -> int:
+        return self._weight.shape[1]
+
+    def add_hidden_gradient(self, total: Tensor, logit_gradient: Tensor, overwrite: bool) -> None:
+        for span, tile in self._weight_tiles():
+            self._accumulate("hidden product", total, logit_gradient[:, span], tile, overwrite and span.start == 0)
 
     def add_weight_gradient(self, logit_gradient: Tensor, hidden: Tensor, is_last: bool) -> None:
         """After the last chunk, `weight_gradient` holds the sum, rounded once to the weight's dtype."""
         weight, total = self._weight, self.weight_gradient
         is_first = total is None
         if total is None:
-            # A single chunk has nothing to accumulate.
-            total = self._workspace.allocate(weight.shape, weight.dtype if is_last else self._sum_dtype)
+            total = self._new_weight_sum(is_last)
         for span in [slice(None)] if self._adds_whole(total.dtype) else self._spans():
             self._accumulate("tile", total[span], logit_gradient[:, span].T, hidden, overwrite=is_first)
         if is_last and total.dtype != weight.dtype:
-            total = self._workspace.allocate(weight.shape, weight.dtype).copy_(total)
+            total = self._new_weight_sum(is_last=True).copy_(total)
         self.weight_gradient = total
+
+    def _new_weight_sum(self, is_last: bool) -> Tensor:
+        # A single chunk has nothing to accumulate.
+        shape, dtype = self._weight.shape, self._weight.dtype if is_last else self._sum_dtype
+        if self._destination is None:
+            return self._workspace.allocate(shape, dtype)
+        return self._destination if dtype == self._weight.dtype else self._workspace.buffer("weight sum", shape, dtype)
 
     def add_bias_gradient(self, logit_gradient: Tensor, hidden: Tensor) -> None:
         if self.bias_gradient is None:
@@ -136,17 +177,22 @@ class LowRankHead(Head):
     """
 
     def __init__(
-        self, weight: Tensor, bias: Tensor, operand_dtype: torch.dtype, workspace: Workspace, tile_bytes: int
+        self, weight: Tensor, bias: Tensor | None, settings: Settings, workspace: Workspace, destination: Tensor | None
     ) -> None:
-        super().__init__(weight, None, operand_dtype, workspace, tile_bytes)
-        self._factor, self._width = self.as_operand("bias", bias), weight.shape[1]
+        super().__init__(weight, bias, settings, workspace, destination)
+        assert self._bias is not None
+        self._factor, self._bias, self._width = self._bias, None, weight.shape[1]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return super().logits(hidden[:, : self._width]).addmm_(hidden[:, self._width :], self._factor.T)
+        logits = super().logits(hidden[:, : self._width])
+        return logits.addmm_(hidden[:, self._width :], self._factor.T, alpha=self._alpha)
 
-    def hidden_gradient(self, logit_gradient: Tensor, dtype: torch.dtype) -> Tensor:
-        parts = super().hidden_gradient(logit_gradient, dtype), torch.mm(logit_gradient, self._factor).to(dtype)
-        return torch.cat(parts, 1)
+    def _state_width(self) -> int:
+        return self._width + self._factor.shape[1]
+
+    def add_hidden_gradient(self, total: Tensor, logit_gradient: Tensor, overwrite: bool) -> None:
+        super().add_hidden_gradient(total[:, : self._width], logit_gradient, overwrite)
+        self._accumulate("low-rank product", total[:, self._width :], logit_gradient, self._factor, overwrite)
 
     def add_weight_gradient(self, logit_gradient: Tensor, hidden: Tensor, is_last: bool) -> None:
         super().add_weight_gradient(logit_gradient, hidden[:, : self._width], is_last)

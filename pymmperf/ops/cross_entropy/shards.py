@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pymmperf.ops.cross_entropy.kernels import FAR_BELOW
+
 
 class VocabularyShard(NamedTuple):
     start: int
@@ -20,16 +22,18 @@ class VocabularyShard(NamedTuple):
     """Adds up every shard's tensor in place."""
 
 
-def statistics_of_nothing(rows: int, like: Tensor) -> Tensor:
+def statistics_of_nothing(rows: int, with_entropy: bool, like: Tensor) -> Tensor:
     """Return neutral softmax statistics for an empty vocabulary shard."""
-    statistics = like.new_zeros(rows, 4)
+    statistics = like.new_zeros(rows, 4 + with_entropy)
     statistics[:, 0] = torch.finfo(like.dtype).min
     return statistics
 
 
 def combine_statistics(by_shard: Tensor) -> Tensor:
-    """From [shards, rows, 4] to the [rows, 4] of the whole vocabulary."""
-    peaks, sum_exps, target_logits, logit_totals = by_shard.unbind(2)
+    """From [shards, rows, 4 or 5] to those of the whole vocabulary."""
+    peaks, sum_exps, target_logits, logit_totals, *moments = by_shard.unbind(2)
     row_max = peaks.amax(0)
-    sum_exp = (sum_exps * (peaks - row_max).exp()).sum(0)
-    return torch.stack([row_max, sum_exp, target_logits.sum(0), logit_totals.sum(0)], dim=1)
+    drops = (peaks - row_max).clamp(min=FAR_BELOW)
+    shrinks = drops.exp()
+    columns = [row_max, (sum_exps * shrinks).sum(0), target_logits.sum(0), logit_totals.sum(0)]
+    return torch.stack([*columns, *[((x + sum_exps * drops) * shrinks).sum(0) for x in moments]], dim=1)

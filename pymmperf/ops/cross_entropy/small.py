@@ -1,5 +1,6 @@
 """Small problems on the CPU, which the native library does in one call rather than through the chunk loop."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from pymmperf.backend.flag import native_module, requested_backend
 from pymmperf.ops.checks import is_traced
-from pymmperf.ops.cross_entropy.chunks import Settings
+from pymmperf.ops.cross_entropy.settings import Settings
 
 # Beyond this many values in the operands and the logits, the loop's fixed cost is a small share of the time.
 MAX_VALUES = 1 << 21
@@ -21,10 +22,10 @@ def is_small(hidden: Tensor, weight: Tensor | None, labels: Tensor, settings: Se
     return native.is_small_loss(hidden, weight, labels, min(MAX_VALUES, settings.workspace_bytes // _BYTES_PER_VALUE))
 
 
-def small_loss(*inputs: Any) -> tuple[Tensor, ...]:
-    """Of the loss operator's inputs. Raises IndexError for a label outside the vocabulary."""
-    *arguments, _, operand_dtype, _ = inputs
-    return torch.ops.pymmperf_native.small_loss.default(*arguments, operand_dtype)
+def small_loss(tensors: Sequence[Tensor | None], wanted: Sequence[bool], settings: Settings) -> tuple[Tensor, ...]:
+    """Of hidden, weight, bias, labels, token_weights and grad_output. A bad label raises IndexError."""
+    formula = settings.reduction, settings.ignore_index, settings.label_smoothing, settings.z_loss, settings.softcap
+    return torch.ops.pymmperf_native.small_loss.default(*tensors, wanted, *formula, settings.operand_dtype)
 
 
 def shortcut(hidden: Any, weight: Any, bias: Any, labels: Any, reduction: Any, *options: Any) -> Tensor | None:

@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from pymmperf.ops.checks import IntArray, first_true
 
 # Indices, labels, weights and masks, with their temporaries.
 _BYTES_PER_TOKEN = 64
@@ -25,6 +28,16 @@ def label_error(position: list[int], label: int, vocabulary: int, ignore_index: 
     )
 
 
+def check_labels_on_host(labels: IntArray, vocabulary: int, ignore_index: int, shift: int = 0) -> None:
+    """For labels that ranks will share out: the chunk loop would find a bad one only on the rank that gets it.
+
+    The error gives its place before the `shift`.
+    """
+    if (index := first_true((labels != ignore_index) & ((labels < 0) | (labels >= vocabulary)))) is not None:
+        position = [int(i) for i in np.unravel_index(index + shift, labels.shape)]
+        raise label_error(position, int(labels.flat[index]), vocabulary, ignore_index)
+
+
 class CountedTokens:
     """Those with a label and a weight other than 0, by flat index. The labels are read a block at a time.
 
@@ -39,6 +52,7 @@ class CountedTokens:
         vocabulary: int,
         dtype: torch.dtype,
         budget_bytes: int,
+        class_weights: Tensor | None = None,
     ) -> None:
         self._labels, self._weights, self._ignore_index, self._dtype = labels, token_weights, ignore_index, dtype
         self._block = _block_size(budget_bytes)
@@ -47,7 +61,10 @@ class CountedTokens:
         self._first_block = labels.new_empty(0, dtype=torch.int64)
         for indices, block_labels, counts in self._blocks():
             # The device is idle from the sync to the first product, so everything possible is queued before it.
-            self.total_weight += torch.where(counts, self.weights(indices), 0).sum()
+            weights = self.weights(indices)
+            if class_weights is not None:
+                weights = weights * class_weights.index_select(0, block_labels.clamp(0, vocabulary - 1))
+            self.total_weight += torch.where(counts, weights, 0).sum()
             if not self._block_counts:
                 self._first_block = _chosen_first(indices, counts)
             outside = (block_labels != ignore_index) & ((block_labels < 0) | (block_labels >= vocabulary))
@@ -65,6 +82,11 @@ class CountedTokens:
         if self._weights is None:
             return torch.ones_like(indices, dtype=self._dtype)
         return self._weights.take(indices).to(self._dtype)
+
+    def shares(self, indices: Tensor, reduction: str) -> Tensor:
+        """Return what these tokens' losses are multiplied by."""
+        weights = self.weights(indices)
+        return torch.where(self.total_weight == 0, 0, weights / self.total_weight) if reduction == "mean" else weights
 
     def _blocks(self, first: int = 0) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Each block's indices, its labels, and which of its tokens count."""

@@ -1,5 +1,6 @@
 """The buffers of one run of the chunk loop."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -20,10 +21,11 @@ class Workspace:
         return torch.empty(shape, dtype=dtype, device=self._device)
 
     def buffer(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Valid until the next request for `name` and `dtype`. The first request must have the most rows."""
-        if (name, dtype) not in self._buffers:
-            self._buffers[name, dtype] = self.allocate(shape, dtype)
-        return self._buffers[name, dtype][: shape[0]]
+        """Valid until the next request for `name` and `dtype`. The first request should be the largest."""
+        size, kept = math.prod(shape), self._buffers.get((name, dtype))
+        if kept is None or len(kept) < size:
+            kept = self._buffers[name, dtype] = self.allocate((size,), dtype)
+        return kept[:size].view(shape)
 
     def cast(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor if tensor.dtype == dtype else self.buffer(name, tensor.shape, dtype).copy_(tensor)

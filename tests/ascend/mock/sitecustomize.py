@@ -16,6 +16,7 @@ _REAL = {
     *(aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten.new_empty_strided, aten.set_),
     *(aten._unsafe_view, aten.record_stream, aten.is_pinned, aten._pin_memory, aten.is_same_size),
 }
+_CASTS = ("npu._npu_dtype_cast", "npu._npu_dtype_cast_backward")
 _KEYS_THAT_SERVE_AN_NPU = [
     *(_Key.PrivateUse1, _Key.CompositeImplicitAutograd),
     *(_Key.CompositeExplicitAutograd, _Key.CompositeExplicitAutogradNonFunctional),
@@ -65,6 +66,9 @@ class BuiltInOperators(TorchDispatchMode):
                 return operator.decompose(*args, **kwargs)
         if operator.is_view or operator.overloadpacket in _REAL or self._is_upload(operator, args, kwargs):
             return operator(*args, **kwargs)
+        if str(operator.overloadpacket) in _CASTS:
+            with self:
+                return aten._to_copy.default(args[0], dtype=args[1])
         if operator.namespace != "aten":
             raise NotImplementedError(f"{operator} needs CANN")
         if not any(map(operator.has_kernel_for_dispatch_key, _KEYS_THAT_SERVE_AN_NPU)):

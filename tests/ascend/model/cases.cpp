@@ -123,7 +123,9 @@ void check_close(const char* what, double actual, double expected, double tolera
 
 enum class Logits { kNormal, kRising, kMasked, kOneNaN };
 
-void check_softmax(const Chip& chip, Number number, int64_t rows, int64_t columns, double cap, Logits kind) {
+void check_softmax(const Chip& chip, Number number, int64_t rows, int64_t columns, double cap, Logits kind,
+                   bool with_entropy = false) {
+  const int64_t values = kValuesPerRow + with_entropy;
   const int64_t size = size_of(number), stride = columns + up_to(1) * up_to(5);
   Memory logits(((rows - 1) * stride + columns) * size, 0x11);
   const auto at = [&](Memory& memory, int64_t row, int64_t column) {
@@ -148,19 +150,20 @@ void check_softmax(const Chip& chip, Number number, int64_t rows, int64_t column
     return cap ? cap * squashed(row, column) : decode(number, at(original, row, column));
   };
 
-  const SoftmaxShape shape{rows, columns, stride, number};
-  std::vector<float> statistics(rows * kValuesPerRow), factors(statistics.size());
+  const SoftmaxShape shape{rows, columns, stride, number, with_entropy};
+  std::vector<float> statistics(rows * values), factors(statistics.size());
   SoftmaxTiling tiling = plan_statistics(chip, shape, cap);
   pymmperf_softmax_statistics(nullptr, logits.data(), address(labels), address(statistics), &tiling);
   require(logits == original, "result: the statistics changed the logits");
   std::vector<double> slack(rows);  // Of one z, from rounding to fp32.
   for (int64_t row = 0; row < rows; ++row) {
-    const float* found = &statistics[row * kValuesPerRow];
-    double largest = -3.4028234663852886e38, exps = 0, total = 0, magnitude = 0, reach = 1;
+    const float* found = &statistics[row * values];
+    double largest = -3.4028234663852886e38, exps = 0, total = 0, moment = 0, magnitude = 0, reach = 1;
     for (int64_t column = 0; column < columns; ++column) largest = std::fmax(largest, z(row, column));
     for (int64_t column = 0; column < columns; ++column) {
       const double value = z(row, column);
       exps += std::exp(value - largest);
+      if (value != -INFINITY) moment += std::exp(value - largest) * (value - largest);
       total += value;
       if (std::isfinite(value)) magnitude += std::abs(value), reach = std::max(reach, std::abs(value));
     }
@@ -170,9 +173,10 @@ void check_softmax(const Chip& chip, Number number, int64_t rows, int64_t column
     check_close("the sum of exps", found[1], exps, (2e-6 + 2 * slack[row]) * exps);
     check_close("the label's logit", found[2], has_label ? z(row, labels[row]) : 0, slack[row]);
     check_close("the sum of logits", found[3], total, 1e-6 * magnitude);
+    if (with_entropy) check_close("the moment", found[4], moment, (4e-6 + 4 * slack[row]) * (exps - moment));
     const float chosen[] = {float(largest), float(exps > 0 ? 2 / exps : 0), row % 2 ? 0.2f / columns : 0,
-                            1.8f};
-    std::copy_n(chosen, kValuesPerRow, &factors[row * kValuesPerRow]);
+                            1.8f, float(exps > 0 ? -0.7 / exps : 0)};
+    std::copy_n(chosen, values, &factors[row * values]);
   }
 
   tiling = plan_gradient(chip, shape, cap);
@@ -180,9 +184,11 @@ void check_softmax(const Chip& chip, Number number, int64_t rows, int64_t column
   const double half_step = number == kFloat32 ? 0x1p-24 : number == kFloat16 ? 0x1p-11 : 0x1p-8;
   const double smallest = number == kFloat16 ? 0x1p-24 : 1e-37;
   for (int64_t row = 0; row < rows; ++row) {
-    const float* factor = &factors[row * kValuesPerRow];
+    const float* factor = &factors[row * values];
     for (int64_t column = 0; column < columns; ++column) {
-      const double share = factor[1] * std::exp(z(row, column) - factor[0]);
+      const double shifted = z(row, column) - factor[0];
+      const double tilt = with_entropy && shifted != -INFINITY ? factor[4] * shifted : 0;
+      const double share = (factor[1] + tilt) * std::exp(shifted);
       const double offset = factor[2] + (column == labels[row] ? factor[3] : 0);
       const double expected = (share - offset) * (cap ? 1 - std::pow(squashed(row, column), 2) : 1);
       const double in_float = (6e-6 + slack[row]) * share + 1e-6 * offset;
@@ -202,10 +208,14 @@ void check_softmaxes(const Chip& chip) {
         check_softmax(chip, number, 7, columns, cap, Logits::kNormal);
       check_softmax(chip, number, 3, 40001, cap, Logits::kMasked);
       check_softmax(chip, number, 2, 20000, cap, Logits::kOneNaN);
+      check_softmax(chip, number, 7, 53, cap, Logits::kNormal, true);
+      check_softmax(chip, number, 3, 40001, cap, Logits::kMasked, true);
     }
+    check_softmax(chip, number, 2, 70000, 0, Logits::kRising, true);
     check_softmax(chip, number, 2, 152064, 0, Logits::kRising);
     check_softmax(chip, number, 2, 3000, 1e6, Logits::kNormal);
   }
+  check_softmax(chip, kFloat32, 65 * chip.cores + 1, 9, 0, Logits::kNormal, true);
   check_softmax(chip, kBFloat16, 1, 262147, 30, Logits::kNormal);
   check_softmax(chip, kBFloat16, chip.cores + 5, 35000, 0,
                 Logits::kNormal);  // Cores that change rows.
