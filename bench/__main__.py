@@ -20,6 +20,7 @@ from bench import (
     device_shapes,
     device_step,
     image_sizes,
+    log_probs,
     rank_table,
     report,
     scale,
@@ -80,6 +81,7 @@ def _cpu_cases(options: argparse.Namespace) -> list[tuple[str, Any]]:
         *step.cases(),
         *token_step.cases(size_lists),
         *cross_entropy.cases(),
+        *log_probs.cases(),
     ]
 
 

@@ -1,6 +1,6 @@
 """The cases of an accelerator: its own ceilings, the segment copy and the loss."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -8,17 +8,14 @@ import torch
 from torch import Tensor
 
 import pymmperf
-from bench import peers
+from bench import log_probs, peers
 from bench.device_shapes import CopyShape, LossShape, Shapes
 from bench.harness import Case, on_both_backends
 from bench.segments import OPERATIONS
 
 COPY_CEILING, PRODUCT_CEILING = "ceiling: device copy", "ceiling: bf16 matrix product"
 COPY_BASELINE, LOSS_BASELINE = "clone", "three products"
-DISAGREES = "disagrees"
-
-_TOLERANCE = 4 * torch.finfo(torch.bfloat16).eps
-_ROWS_PER_COMPARISON = 8192
+_LOW_MEMORY_BYTES = 1 << 30
 
 
 def cases(device: torch.device, shapes: Shapes) -> Iterator[tuple[str, partial[Case]]]:
@@ -28,6 +25,9 @@ def cases(device: torch.device, shapes: Shapes) -> Iterator[tuple[str, partial[C
         yield copy.name, partial(_copy_case, device, copy)
     for loss in shapes.losses:
         yield loss.name, partial(_loss_case, device, loss)
+    for loss in shapes.losses[:2]:
+        name = loss.name.replace("loss", "log-probabilities")
+        yield name, partial(log_probs.case, loss, torch.bfloat16, device, 5)
 
 
 def with_rates(result: dict[str, Any]) -> dict[str, Any]:
@@ -96,17 +96,6 @@ def _three_products(states: Tensor, weight: Tensor) -> Callable[[], object]:
     return run
 
 
-def _largest_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """Relative, in norm. A few rows at a time, since an fp32 copy of the head's gradient takes gigabytes."""
-    errors = []
-    for ours, theirs in zip(actual, expected, strict=True):
-        parts = zip(*[torch.atleast_1d(x).split(_ROWS_PER_COMPARISON) for x in (ours, theirs)], strict=True)
-        squares = [[float(x.square().sum()) for x in (a.float() - b.float(), b.float())] for a, b in parts]
-        error, size = torch.tensor(squares, dtype=torch.float64).sum(0).sqrt()
-        errors.append(error / size)
-    return float(torch.stack(errors).max())
-
-
 def _loss_case(device: torch.device, shape: LossShape) -> Case:
     torch.default_generator.manual_seed(0)
     labels = torch.randint(shape.vocabulary, (shape.tokens,))
@@ -124,21 +113,15 @@ def _loss_case(device: torch.device, shape: LossShape) -> Case:
     contenders = {**on_both_backends(partial(step, pymmperf.linear_cross_entropy)), LOSS_BASELINE: floor}
     with pymmperf.use_backend("python"):
         expected = contenders["fallback"]()
-    if not (error := _largest_error(contenders["native"](), expected)) <= _TOLERANCE:
+    if not (error := peers.largest_error(contenders["native"](), expected)) <= peers.TOLERANCE:
         raise RuntimeError(f"{shape.name}: the native back end differs from the fallback by {error:.2g}")
     facts: dict[str, Any] = {
         "floating-point operations": 6 * len(states) * weight.numel(),
         "bytes of gradients and fp32 accumulator": hidden.nbytes + weight.nbytes + 4 * weight.numel(),
     }
-    for name, loss in peers.losses(device.type).items():
-        if loss is None:
-            facts[name] = "not installed"
-            continue
-        try:
-            error = _largest_error(step(loss), expected)
-        except Exception as failure:  # Running out of memory is a result too.
-            facts[name] = f"failed: {type(failure).__name__}: {failure}".splitlines()[0][:200]
-            continue
-        contenders[name] = partial(step, loss)
-        facts[name] = f"{'agrees' if error <= _TOLERANCE else DISAGREES} with the fallback: relative error {error:.2g}"
+    low_memory = partial(pymmperf.linear_cross_entropy, low_memory=True, workspace_bytes=_LOW_MEMORY_BYTES)
+    for name, loss in {"native, low memory": low_memory, **peers.losses(device.type)}.items():
+        facts[name] = peers.verdict(loss and partial(step, loss), expected, "the fallback")
+        if "relative error" in facts[name]:
+            contenders[name] = partial(step, loss)
     return Case(contenders, LOSS_BASELINE, rounds=5, facts=facts)

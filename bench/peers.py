@@ -1,6 +1,6 @@
 """Other implementations of the mean loss from (hidden, weight, labels), where they are installed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -14,11 +14,36 @@ from bench.cross_entropy import eager_loss
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 
+DISAGREES = "disagrees"
+TOLERANCE = 4 * torch.finfo(torch.bfloat16).eps
+_ROWS_PER_COMPARISON = 8192
 _FUSED_LINEAR_TRIO = (
     "npu_fused_linear_online_max_sum",
     "npu_fused_cross_entropy_loss_with_max_sum",
     "npu_fused_linear_cross_entropy_loss_with_max_sum_backward",
 )
+
+
+def largest_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """Relative, in norm. A few rows at a time, since an fp32 copy of the head's gradient takes gigabytes."""
+    errors = []
+    for ours, theirs in zip(actual, expected, strict=True):
+        parts = zip(*[torch.atleast_1d(x).split(_ROWS_PER_COMPARISON) for x in (ours, theirs)], strict=True)
+        squares = [[float(x.square().sum()) for x in (a.float() - b.float(), b.float())] for a, b in parts]
+        error, size = torch.tensor(squares, dtype=torch.float64).sum(0).sqrt()
+        errors.append(error / size)
+    return float(torch.stack(errors).max())
+
+
+def verdict(step: Callable[[], Sequence[Tensor]] | None, expected: Sequence[Tensor], reference: str) -> str:
+    """Say whether a peer runs, and how far its results are from those of `reference`."""
+    if step is None:
+        return "not installed"
+    try:
+        error = largest_error(step(), expected)
+    except Exception as failure:  # Running out of memory is a result too.
+        return f"failed: {type(failure).__name__}: {failure}".splitlines()[0][:200]
+    return f"{'agrees' if error <= TOLERANCE else DISAGREES} with {reference}: relative error {error:.2g}"
 
 
 def losses(device_type: str) -> dict[str, Loss | None]:
@@ -94,11 +119,15 @@ class _OnlyAHead(torch.nn.Module):
         return self.head
 
 
-def _trl(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+def trl_head(hidden: Tensor, weight: Tensor, labels: Tensor, **options: Any) -> Any:
     from trl.trainer.utils import add_fused_lm_head
 
-    add_fused_lm_head(model := _OnlyAHead(weight))
-    return model(hidden[None], shift_labels=labels[None], fused_lm_head=True).loss
+    add_fused_lm_head(model := _OnlyAHead(weight), **options)
+    return model(hidden[None], shift_labels=labels[None], fused_lm_head=True)
+
+
+def _trl(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    return trl_head(hidden, weight, labels).loss
 
 
 def _npu_cross_entropy(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:

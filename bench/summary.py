@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench.device_cases import COPY_BASELINE, COPY_CEILING, DISAGREES, LOSS_BASELINE, PRODUCT_CEILING
+from bench.device_cases import COPY_BASELINE, COPY_CEILING, LOSS_BASELINE, PRODUCT_CEILING
 from bench.device_exchanges import EXCHANGE_BASELINE
 from bench.device_step import STEP_BASELINE
+from bench.log_probs import LOG_PROB_BASELINE
+from bench.peers import DISAGREES
 from bench.report import FORMAT_VERSION, duration
 from pymmperf.cli.plot import check_plot
 
@@ -16,10 +18,11 @@ _MISSING = "not measured"
 _TITLES = {
     COPY_BASELINE: "Segment copy: time over a clone",
     LOSS_BASELINE: "Loss: time over its three products",
+    LOG_PROB_BASELINE: "Log-probabilities and entropy: time over their four products",
     EXCHANGE_BASELINE: "Exchange: time over the bare collective",
     STEP_BASELINE: "Training step: time over the stock model's",
 }
-_WITH_MEMORY = LOSS_BASELINE, STEP_BASELINE
+_WITH_MEMORY = LOSS_BASELINE, LOG_PROB_BASELINE, STEP_BASELINE
 _COLOURS = (
     "#0072b2",
     "#56b4e9",
