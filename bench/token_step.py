@@ -14,7 +14,7 @@ import pymmperf
 from bench.harness import Case, MeanOverRanks
 from bench.ranks import OnRanks
 
-_MICRO_BATCH, _ROUNDS, _UNIFORM_ROUNDS = 4, 12, 24
+MICRO_BATCH, ROUNDS, _UNIFORM_ROUNDS = 4, 12, 24
 _OURS, _PATCH = "balance_tokens", "default patch"
 
 
@@ -65,8 +65,8 @@ def _long_tailed(name: str, image_sizes: np.ndarray) -> Case:
     from bench.tokens import job, samplers, work
 
     ranks = dist.get_world_size()
-    samples = job.draw_samples(_ROUNDS * ranks * _MICRO_BATCH, image_sizes)
-    steps, model = job.as_drawn(samples, ranks, _MICRO_BATCH), job.make_model(name)
+    samples = job.draw_samples(ROUNDS * ranks * MICRO_BATCH, image_sizes)
+    steps, model = job.as_drawn(samples, ranks, MICRO_BATCH), job.make_model(name)
     alone = [[job.collate([sample]) for sample in step[dist.get_rank()]] for step in steps]
     unpadded = _stepper(model, lambda batches: sum(job.useful_loss(model, x) for x in batches).backward(), alone)
     contenders = {
@@ -74,12 +74,12 @@ def _long_tailed(name: str, image_sizes: np.ndarray) -> Case:
         _OURS: _under_ddp(name, steps, {"balance_tokens": True}),
         "stock": _under_ddp(name, steps, None),
         _PATCH: _under_ddp(name, steps, {}),
-        "BatchRebalanceSampler": _under_ddp(name, samplers.rebalanced(samples, ranks, _MICRO_BATCH), None),
+        "BatchRebalanceSampler": _under_ddp(name, samplers.rebalanced(samples, ranks, MICRO_BATCH), None),
     }
     stock = work.StockWork(model)
     busiest = sum(max(sum(stock.padded(batch)) for batch in step) for step in steps)
     facts = {"stock's busier rank over the mean useful work": round(ranks * busiest / sum(stock.useful(samples)), 2)}
-    return Case(contenders, "unpadded, mean of the ranks", _ROUNDS, facts)
+    return Case(contenders, "unpadded, mean of the ranks", ROUNDS, facts)
 
 
 def _uniform(name: str) -> Case:
@@ -87,7 +87,7 @@ def _uniform(name: str) -> Case:
     from bench.tokens import job
 
     ranks = dist.get_world_size()
-    samples = [job.Sample(seed, ((8, 8),), 15, 30) for seed in range(ranks * _MICRO_BATCH)]
-    steps = job.as_drawn(samples, ranks, _MICRO_BATCH)
+    samples = [job.Sample(seed, ((8, 8),), 15, 30) for seed in range(ranks * MICRO_BATCH)]
+    steps = job.as_drawn(samples, ranks, MICRO_BATCH)
     contenders = {_PATCH: _under_ddp(name, steps, {}), _OURS: _under_ddp(name, steps, {"balance_tokens": True})}
     return Case(contenders, _PATCH, _UNIFORM_ROUNDS)

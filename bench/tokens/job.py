@@ -14,8 +14,8 @@ from pymmperf.cli.patches import PatchGrid
 PAD, IMAGE, FIRST_WORD = 0, 1, 2
 MAX_IMAGE_TOKENS = 512
 # A row of pixels is then about as wide as the encoder, as in the real models.
-_PATCH_SIZE = 5
-_PATCH_WIDTH = 3 * 2 * _PATCH_SIZE**2
+PATCH_SIZE = 5
+_PATCH_WIDTH = 3 * 2 * PATCH_SIZE**2
 _WORDS = 1024
 
 
@@ -57,8 +57,8 @@ def make_model(name: str = "3B") -> Qwen2_5_VLForConditionalGeneration:
             "intermediate_size": widths.encoder_mlp,
             "num_heads": widths.encoder_heads,
             "out_hidden_size": 32 * widths.heads,
-            "patch_size": _PATCH_SIZE,
-            "window_size": 8 * _PATCH_SIZE,
+            "patch_size": PATCH_SIZE,
+            "window_size": 8 * PATCH_SIZE,
             "fullatt_block_indexes": [3],
         },
         image_token_id=IMAGE,

@@ -191,6 +191,35 @@ def build_without_weights(model_class: Any, config: Any) -> Any:
     return model
 
 
+def load_image_text_processor(name: str) -> Any:
+    """Return a model's processor. Without torchvision it lacks its part for videos, which nothing else needs."""
+    import transformers
+
+    try:
+        return transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
+    except ImportError:
+        stock = transformers.PROCESSOR_MAPPING[type(transformers.AutoConfig.from_pretrained(name))]
+        if not hasattr(stock, "get_attributes"):
+            raise
+    lenient: Any = type(stock.__name__, (stock,), {"check_argument_for_proper_class": lambda *_: None})
+    return lenient.from_pretrained(name, video_processor=False)
+
+
+def image_token_counts(processor: Any, height: int, width: int) -> tuple[int, int] | None:
+    """Return an image's numbers of tokens and of patches or tiles, if the processor can tell them from its size."""
+    if not hasattr(processor, "_get_num_multimodal_tokens"):
+        return None
+    counts = processor._get_num_multimodal_tokens(image_sizes=[(height, width)])
+    return int(counts.num_image_tokens[0]), int(counts.num_image_patches[0])
+
+
+def set_pixel_limits(image_processor: Any, min_pixels: int, max_pixels: int) -> None:
+    """Older releases keep a second copy of these."""
+    image_processor.size = type(image_processor.size)(shortest_edge=min_pixels, longest_edge=max_pixels)
+    if getattr(image_processor, "max_pixels", None) is not None:
+        image_processor.min_pixels, image_processor.max_pixels = min_pixels, max_pixels
+
+
 def audio_length_rule(module: nn.Module) -> Callable[[Tensor], Any] | None:
     """Return the function from an audio encoder's input lengths to its output lengths, if the module has one."""
     return getattr(module, "_get_feat_extract_output_lengths", None)

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from pymmperf._utils.text import printable
 from pymmperf.backend.library import NativeUnavailableError
-from pymmperf.cli import balance, run, selftest
+from pymmperf.cli import balance, estimate, run, selftest
 from pymmperf.cli.native import build, info
 
 
@@ -19,7 +19,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(
         prog="pymmperf",
-        description="Predict the gain from balancing, switch a script over, or inspect, build and test the native ops.",
+        description="Predict what a job gains, switch a script over, or inspect, build and test the native ops.",
     )
     commands = parser.add_subparsers(dest="action", required=True)
 
@@ -28,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(run=action)
         return command
 
+    estimate.add_options(add_command("estimate", estimate.run.__doc__, estimate.run))
     balance.add_options(add_command("balance", balance.run.__doc__, balance.run))
     add_command("info", info.__doc__, lambda _: info())
     add_command("build", build.__doc__, lambda _: build())

@@ -2,7 +2,6 @@
 
 import argparse
 import re
-from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from pymmperf._utils.text import printable
 from pymmperf.balance.costs import PATCHES_AT_EQUAL_COST, CostModel
+from pymmperf.cli.arguments import MAX_RANKS, integer
 from pymmperf.cli.headers import ROLES
 from pymmperf.cli.patches import PatchGrid
 from pymmperf.cli.plot import check_plot, save_plot
@@ -17,7 +17,7 @@ from pymmperf.cli.prediction import Prediction, default_steps, predict
 from pymmperf.cli.size_lists import SizeList, read_size_list
 from pymmperf.ops.checks import IntArray
 
-_MAX_RANKS, _MAX_ITEMS_PER_STEP, _MAX_ITEMS_IN_ALL_STEPS = 16_384, 1 << 22, 1 << 28
+_MAX_ITEMS_PER_STEP, _MAX_ITEMS_IN_ALL_STEPS = 1 << 22, 1 << 28
 _SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "bar": "|", "space": " "}
 _HEADINGS = ("Ranks", "Steps", "Before", "After", "Best possible", "Speed-up", "Rows moved")
 
@@ -26,9 +26,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("sizes", type=Path, metavar="SIZES.csv", help="width and height columns, or a length column")
     add("--ranks", type=_ranks, nargs="+", action="extend", required=True, metavar="N", help="such as 8 64 or 8,64")
-    add("--per-rank", type=_integer(1, _MAX_ITEMS_PER_STEP), required=True, metavar="K", help="items a rank and step")
-    add("--steps", type=_integer(1, 100_000), metavar="S", help="steps to draw (default: up to 500, by their size)")
-    add("--seed", type=_integer(0, 2**64 - 1), default=0, help="of the draws (default: 0)")
+    add("--per-rank", type=integer(1, _MAX_ITEMS_PER_STEP), required=True, metavar="K", help="items a rank and step")
+    add("--steps", type=integer(1, 100_000), metavar="S", help="steps to draw (default: up to 500, by their size)")
+    add("--seed", type=integer(0, 2**64 - 1), default=0, help="of the draws (default: 0)")
     add("--plot", type=Path, metavar="FILE", help="also draw the table, as .png, .svg or .pdf")
 
     add = parser.add_argument_group("columns", "By name or by number from 1, for unusual headers.").add_argument
@@ -43,7 +43,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         ("--max-cells", 10**8, f"larger images are shrunk to this (default: {PatchGrid.max_cells})"),
         ("--patches-per-cell", 1024, f"(default: {PatchGrid.patches_per_cell})"),
     ):
-        add(option, type=_integer(1, maximum), metavar="N", help=meaning)
+        add(option, type=integer(1, maximum), metavar="N", help=meaning)
     default = f"1/{PATCHES_AT_EQUAL_COST}"
     add("--quadratic", type=_factor, default=default, metavar="Q", help=f"p rows cost p + Q*p*p (default: {default})")
 
@@ -80,8 +80,8 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _check_size(ranks: int, per_rank: int, steps: int | None) -> None:
-    if ranks > _MAX_RANKS:
-        raise ValueError(f"--ranks must be at most {_MAX_RANKS:,}, got {ranks:,}")
+    if ranks > MAX_RANKS:
+        raise ValueError(f"--ranks must be at most {MAX_RANKS:,}, got {ranks:,}")
     if (items := ranks * per_rank) > _MAX_ITEMS_PER_STEP:
         raise ValueError(
             f"--ranks {ranks} with --per-rank {per_rank} makes {items:,} items a step; "
@@ -127,24 +127,15 @@ def _line(cells: tuple[str, ...]) -> str:
     return "  ".join(cell.rjust(max(7, len(heading))) for cell, heading in zip(cells, _HEADINGS, strict=True))
 
 
-def _integer(minimum: int, maximum: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not re.fullmatch(r"\d{1,20}", text.strip()) or not minimum <= int(text) <= maximum:
-            raise argparse.ArgumentTypeError(f"expected a whole number from {minimum} to {maximum}, got {text!r}")
-        return int(text)
-
-    return parse
-
-
 def _ranks(text: str) -> list[int]:
     # "64,512" is a list, but "16,384" and "1,000" are more likely to be one number.
     for first, second in re.findall(r"(?<!\d)(?=(\d{1,3}),(\d{3})(?!\d))", text):
         joined = int(first + second)
-        if second.startswith("0") or joined.bit_count() == 1 or (joined % 256 == 0 and joined <= _MAX_RANKS):
+        if second.startswith("0") or joined.bit_count() == 1 or (joined % 256 == 0 and joined <= MAX_RANKS):
             raise argparse.ArgumentTypeError(f"{first},{second} is ambiguous; write {first}{second}, or use a space")
     parts = text.replace(",", " ").split()
     if not parts or not all(re.fullmatch(r"\d{1,20}", part) and int(part) > 0 for part in parts):
-        raise argparse.ArgumentTypeError(f"expected whole numbers from 1 to {_MAX_RANKS}, got {text!r}")
+        raise argparse.ArgumentTypeError(f"expected whole numbers from 1 to {MAX_RANKS}, got {text!r}")
     return [int(part) for part in parts]
 
 

@@ -1,7 +1,7 @@
-"""The picture of `pymmperf balance`. matplotlib is optional, so it is imported on use."""
+"""The pictures of `pymmperf balance` and `estimate`. matplotlib is optional, so it is imported on use."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from pymmperf.cli.prediction import Prediction
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _BEFORE, _AFTER, _INK = "#d55e00", "#0072b2", "#222222"
+_PARTS = ("#56b4e9", _AFTER, "#009e73", "#e69f00", _BEFORE, "#bbbbbb")
 _MAX_LABELLED = 8
 
 
@@ -56,6 +57,32 @@ def save_plot(path: Path, predictions: Sequence[Prediction], title: str) -> None
         axes.set_xlim(-0.6 - max(0, 3 - count) / 2, count - 0.4 + max(0, 3 - count) / 2)
         axes.margins(y=0.2)
         axes.spines[["top", "right"]].set_visible(False)
+    _save(figure, path)
+
+
+def save_step_plot(path: Path, steps: Mapping[str, Mapping[str, float]], memory: Sequence[float], title: str) -> None:
+    """Each step maps its parts to their shares of the first step's time. `memory` has each one's GiB."""
+    figure = _figure_class()(figsize=(11, 1.8 + 0.55 * len(steps)), layout="constrained")
+    figure.suptitle(title, parse_math=False, fontweight="bold")
+    times, peaks = figure.subplots(1, 2, width_ratios=(3, 1), sharey=True)
+    totals = [0.0] * len(steps)
+    for part, colour in zip(next(iter(steps.values())), _PARTS, strict=True):
+        widths = [step[part] for step in steps.values()]
+        bars = times.barh(list(steps), widths, 0.6, left=totals, color=colour, label=part)
+        totals = [total + width for total, width in zip(totals, widths, strict=True)]
+    times.bar_label(bars, [f"{1 / total:.2f}×" for total in totals], padding=3)
+    peaks.bar_label(peaks.barh(list(steps), memory, 0.6, color=_AFTER), fmt="%.2f", padding=3)
+    times.invert_yaxis()
+    for axes, label in ((times, "Share of the stock step, and the speed-up"), (peaks, "Activations, GiB")):
+        axes.set_title(label)
+        axes.spines[["top", "right"]].set_visible(False)
+    times.set_xlim(0, 1.1 * max(totals))
+    peaks.set_xlim(0, 1.3 * max(memory))
+    figure.legend(loc="outside lower center", ncols=len(_PARTS), frameon=False)
+    _save(figure, path)
+
+
+def _save(figure: Any, path: Path) -> None:
     try:
         figure.savefig(path, dpi=150)
     except OSError as error:

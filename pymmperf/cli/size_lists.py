@@ -47,7 +47,7 @@ def read_size_list(
     if len(re.findall(r"[\0-\x08]", text[:4096])) > 3:  # Scraped text has the odd control character.
         raise ValueError(f"{name} is not a text file; save a workbook as CSV in UTF-8, or unpack an archive")
     if re.match(r'\s*(\{\s*"|\[\s*[\[{\d])', text):
-        raise ValueError(f"{name} looks like JSON; save the sizes as CSV, one item a line")
+        raise ValueError(f"{name} looks like JSON; save the sizes as CSV, or give a data set to `pymmperf estimate`")
     # Joined files repeat their byte-order mark, and Python 3.10's csv refuses NUL.
     text = re.sub(r"\r\r?\n|\r", "\n", text).replace("\ufeff", "").replace("\0", "\ufffd").rstrip("\x1a")
     try:

@@ -48,6 +48,15 @@ class Cutting(NamedTuple):
     """The values in all outputs for one cell."""
     work_per_byte: dict[str, int]
 
+    def plan(self, images: Items, world_size: int, pixels: int, dtype: torch.dtype, is_cpu: bool) -> Runs:
+        """`pixels` is the number of values in one patch."""
+        geometry, cell_rows = self.geometry, self.geometry.merge**2
+        per_value = self.work_per_byte["cpu" if is_cpu else "accelerator"] * dtype.itemsize
+        move_cost = per_value * (cell_rows * pixels + self.feature_width)
+        key_cost = per_value * cell_rows * 2 * geometry.width * geometry.full_blocks
+        shapes = geometry.shapes(images.sizes)
+        return plan_runs(geometry, shapes, images.costs, images.owners, world_size, move_cost, key_cost)
+
 
 class PieceCall(EncoderCall):
     def __init__(
@@ -63,11 +72,8 @@ class PieceCall(EncoderCall):
         assert meta is not None
         self._geometry, self._meta, self._images = geometry, meta, images
         shapes, cell_rows = geometry.shapes(images.sizes), geometry.merge**2
-        per_value = cutting.work_per_byte["cpu" if meta.device_type == "cpu" else "accelerator"] * meta.dtype.itemsize
-        pixels = cell_rows * geometry.patch**2 * int(np.prod([n for n in meta.shape if n != FREE]))
-        move_cost = per_value * (pixels + cutting.feature_width)
-        key_cost = per_value * cell_rows * 2 * geometry.width * geometry.full_blocks
-        runs = self._runs = plan_runs(geometry, shapes, images.costs, images.owners, group.size(), move_cost, key_cost)
+        pixels = geometry.patch**2 * int(np.prod([n for n in meta.shape if n != FREE]))
+        runs = self._runs = cutting.plan(images, group.size(), pixels, meta.dtype, meta.device_type == "cpu")
 
         owners, cells = images.owners[runs.images], shapes.prod(axis=1)[runs.images]
         items = replace(

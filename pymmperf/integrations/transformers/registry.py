@@ -115,6 +115,10 @@ def is_built_in(stock_class: type) -> bool:
     return stock_class not in _registered and _description_of(stock_class) is not None
 
 
+def built_in_names() -> list[str]:
+    return list(_BUILT_IN)
+
+
 class Found(NamedTuple):
     model: Any
     stock_class: Any

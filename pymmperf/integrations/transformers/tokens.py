@@ -166,7 +166,7 @@ class TokenBalancer(TokenReports):
             reasons = (each for each in formats if isinstance(each, str))
             return next(reasons, "the dtype or the outputs that are asked for differ from another rank's")
         needs_gradient, trains_embeddings, has_media, is_blind, labels = np.stack([row[:5] for row in sizes]).T
-        cost = self._cost(model, family, own.format, inputs[text_name(inputs)].is_cpu)
+        cost = self.cost(model, family, own.format, inputs[text_name(inputs)].is_cpu)
         layout = TokenLayout(
             [RankBatch.from_sizes(row[5:]) for row in sizes], own.tokens.documents.is_real, cost, group, own.prefixes
         )
@@ -185,7 +185,7 @@ class TokenBalancer(TokenReports):
             has_blind_tokens=bool(is_blind.any()),
         )
 
-    def _cost(self, model: Any, family: ModelFamily, call_format: CallFormat, is_cpu: bool) -> DecoderCost:
+    def cost(self, model: Any, family: ModelFamily, call_format: CallFormat, is_cpu: bool) -> DecoderCost:
         """Count a forward pass in multiply-adds over `head_dim`, so that the sum of the largest jobs fits int64."""
         decoder = resolve(model, family.decoder)
         config, first = decoder.config, attention_modules(decoder)[0]  # Gemma 4's heads differ from layer to layer.
