@@ -21,6 +21,7 @@ from bench import (
     device_step,
     image_sizes,
     log_probs,
+    prefixes,
     rank_table,
     report,
     scale,
@@ -80,6 +81,7 @@ def _cpu_cases(options: argparse.Namespace) -> list[tuple[str, Any]]:
         *sequence.cases(),
         *step.cases(),
         *token_step.cases(size_lists),
+        *prefixes.cases(),
         *cross_entropy.cases(),
         *log_probs.cases(),
     ]

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from bench import harness, pictures, token_step
+from bench import harness, pictures, prefixes, token_step
 from bench.image_sizes import synthetic_sizes
 from bench.tokens import job, measures, samplers
 from bench.tokens.__main__ import ratios
@@ -50,6 +50,11 @@ def test_useful_work_gives_the_stock_loss():
     model = job.make_model("7B")
     alone = sum(job.useful_loss(model, job.collate([sample])) for sample in SAMPLES)
     torch.testing.assert_close(alone / sum(sample.answer for sample in SAMPLES), model(**job.collate(SAMPLES)).loss)
+
+
+def test_a_shared_prompt_takes_under_two_sevenths_of_the_stock_work():
+    stock, ours = (prefixes.work_of(prefixes.make_model(x), prefixes.make_batch(True)) for x in ("stock", "both"))
+    assert 3.5 * ours <= stock
 
 
 def test_the_ratios():

@@ -59,6 +59,7 @@ def _are_equal(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> Tensor:
 class Copies:
     """The equal items of one call of an encoder. Making this leaves only the first of each kind in `arguments`."""
 
+    @run_eagerly
     def __init__(self, spec: EncoderSpec, arguments: Arguments) -> None:
         self._spec, self._sizes = spec, read_own_sizes(spec, arguments)
         inputs = {key: x for key in spec.inputs if (x := arguments.get(key)) is not None}
@@ -103,5 +104,5 @@ class Copies:
 def encode_once(spec: EncoderSpec, forward: Callable[..., Any], arguments: Arguments) -> tuple[Any, int]:
     """Return the encoder's output for all the items, and the number of them that it has not had to encode."""
     with profiled("encoder.duplicates"):
-        copies = run_eagerly(Copies)(spec, arguments)
+        copies = Copies(spec, arguments)
     return copies.expand(forward(*arguments.args, **arguments.kwargs)), copies.dropped

@@ -79,6 +79,7 @@ def may_want_cache(model: Any, inputs: Mapping[str, Any]) -> bool:
 class CallSharing:
     """What one call shares. Nothing here involves another rank."""
 
+    @run_eagerly
     def __init__(self, sharing: PrefixSharing, model: Any, family: ModelFamily, inputs: dict[str, Any]) -> None:
         self._sharing, self._model, self._family, self._inputs = sharing, model, family, inputs
         self.towers = sharing.towers(model)
@@ -234,12 +235,16 @@ class CallSharing:
     def _encode(
         self, index: int, calls: Iterator[bool], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        if not run_eagerly(next)(calls, False):  # Dummy calls come last.
+        if not _next_call(calls):
             return forward(*args, **kwargs)
         arguments = Arguments(self._sharing.parameters[index], args, kwargs)
         output, dropped = encode_once(self.towers[index].spec, forward, arguments)
-        self._items_shared += dropped
+        self._count_items(dropped)
         return output
+
+    @run_eagerly
+    def _count_items(self, dropped: int) -> None:
+        self._items_shared += dropped
 
     @run_eagerly
     def record(self, prefixes: Prefixes | None) -> bool:
@@ -248,6 +253,12 @@ class CallSharing:
         if not is_recomputing():
             self._sharing.record(report)
         return bool(report.items or report.tokens)
+
+
+@run_eagerly
+def _next_call(seeks_copies: Iterator[bool]) -> bool:
+    """Dummy calls come after those of the batch, and have nothing to share."""
+    return next(seeks_copies, False)
 
 
 def why_random(module: nn.Module, skipped: Sequence[nn.Module] = ()) -> str | None:
@@ -265,8 +276,11 @@ def why_random(module: nn.Module, skipped: Sequence[nn.Module] = ()) -> str | No
 
 
 def _as_tensor(value: Any) -> Any:
-    is_numbers = isinstance(value, (list, tuple)) and all(isinstance(x, (int, float)) for x in value)
-    return torch.tensor(value, dtype=torch.float64, device="cpu") if is_numbers and value else value
+    """Processors give frame rates as lists of numbers of any kind."""
+    if not isinstance(value, (list, tuple)) or not value:
+        return value
+    numbers = [x.item() if isinstance(x, (Tensor, np.generic)) and x.ndim == 0 else x for x in value]
+    return torch.from_numpy(np.array(numbers)) if all(isinstance(x, (int, float)) for x in numbers) else value
 
 
 def _split_items(tower: Tower, modality: Modality, data: Tensor, sizes: Tensor | None) -> Sequence[Tensor]:

@@ -89,7 +89,7 @@ def test_only_equal_positions_frame_rates_and_masks_are_shared():
     assert handle.shared.last.tokens == 12
 
     for name, content, key, value in (
-        ("qwen2_5_vl", {"videos": 1}, "second_per_grid_ts", [1.0, 2.0]),
+        ("qwen2_5_vl", {"videos": 1}, "second_per_grid_ts", [1.0, torch.tensor(2.0)]),
         ("smolvlm", {"images": 1}, "pixel_attention_mask", None),
     ):
         handle, batch = (
@@ -124,6 +124,18 @@ def test_checkpointing_and_lora(use_reentrant):
     model.activation_checkpointing_enable({"use_reentrant": use_reentrant})
     check(model, stock, tree("qwen3_vl", images=2))
     assert handle.shared.total.calls == 1 and handle.shared.total.items == 10 and handle.shared.total.tokens
+
+
+def test_autocast_and_a_frozen_encoder():
+    model, stock, batch = tiny("qwen2_5_vl"), tiny("qwen2_5_vl"), tree("qwen2_5_vl", images=1)
+    handle = patch_model(model, share_prefixes=True, balance_tokens=True)
+    for each in (model, stock):
+        each.model.visual.requires_grad_(False)
+        with torch.autocast("cpu"):
+            loss = each(**batch).loss
+        loss.backward()
+    assert_same_gradients(model, stock, 0.1)
+    assert handle.shared.last.items == 5 and handle.shared.last.tokens
 
 
 def test_the_reference_pass_shares_and_generation_does_not():
