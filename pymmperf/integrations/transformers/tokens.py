@@ -113,7 +113,7 @@ class TokenBalancer(TokenReports):
         needs_gradient = needs_gradient or (may_have_media and _trains_outside(model, (decoder, head)))
         trains_embeddings = any(each.requires_grad for each in decoder.get_input_embeddings().parameters())
         own = RankBatch.of(tokens.documents, zlib.crc32(socket.gethostname().encode()), tokens.blocks)
-        cost = partial(self._cost, model, family, call_format, text.is_cpu)
+        cost = partial(self.cost, model, family, call_format, text.is_cpu)
         prefixes = None if sharing is None else sharing.find_prefixes(tokens, own, call_format.kernel, cost)
         if prefixes is not None:
             own = own.sharing(prefixes)
