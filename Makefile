@@ -17,7 +17,7 @@ QUICK_TESTS = $(addprefix tests/, ops/test_segments.py ops/test_zigzag.py ops/te
 	integrations/transformers/test_patch_model.py integrations/transformers/test_trainer.py \
 	test_training_step.py test_docs.py test_docstrings.py test_package.py)
 
-.PHONY: demo test test-quick test-ascend test-cuda test-older test-megatron test-stacks test-pretrained test-sanitized test-installs test-aarch64 soak bench lint format native
+.PHONY: demo docs test test-quick test-ascend test-cuda test-older test-megatron test-stacks test-pretrained test-sanitized test-installs test-aarch64 soak bench lint format native
 
 demo: native
 	$(BIN)/python examples/train_vlm.py $(ARGS)
@@ -68,6 +68,9 @@ soak: $(VENV)/dev-installed native
 bench: native
 	$(BIN)/python -m bench $(ARGS)
 
+docs: $(VENV)/docs-installed
+	$(BIN)/mkdocs build --strict $(ARGS)
+
 lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -90,6 +93,10 @@ $(VENV)/demo-installed: requirements-demo.txt pyproject.toml
 
 $(VENV)/dev-installed: requirements-dev.txt $(VENV)/demo-installed
 	$(INSTALL) -r requirements-dev.txt
+	touch $@
+
+$(VENV)/docs-installed: requirements-docs.txt $(VENV)/dev-installed
+	$(INSTALL) -r requirements-docs.txt
 	touch $@
 
 $(ASCEND_VENV)/installed: BIN := $(ASCEND_VENV)/bin

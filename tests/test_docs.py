@@ -1,5 +1,6 @@
 """The manual's examples and links."""
 
+import ast
 import re
 from unittest import mock
 
@@ -24,7 +25,9 @@ def examples(page, need_ranks=False, language="python"):
 
 
 # The later examples of the layouts page go on from its first, which needs ranks.
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page) and page != "layouts.md"])
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page) and page not in ("layouts.md", "training-loop.md")]
+)
 def test_in_one_process(backend, page, monkeypatch, tmp_path):
     monkeypatch.setattr("pymmperf.integrations.transformers.registry._registered", {})  # A page registers a family.
     monkeypatch.chdir(tmp_path)
@@ -66,6 +69,50 @@ def test_the_readmes_before_and_after():
         models.append(names["model"].module)
     assert ["forward" in vars(model) for model in models] == [False, True]
     assert_same_gradients(*models, 2e-5)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("index, balancer", [(0, "handle"), (1, "balancer")])
+def test_the_training_loops_move_work_and_keep_the_weights(index, balancer):
+    script = re.findall(r"```python\n(.*?)```", PAGES["training-loop.md"].read_text(), re.DOTALL)[index]
+    unbalanced = script.replace("balance_tokens=True", "balance_encoder=False, fuse_loss=False")
+    unbalanced = unbalanced.replace("model.encoder, spec", "Encoder(), spec").replace(", handle.tokens.total", "")
+    unbalanced = unbalanced.replace("Parallel(model)", "Parallel(model, find_unused_parameters=True)")
+    with mock.patch.multiple(dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT):
+        exec(script, ours := {})
+        exec(unbalanced, theirs := {})
+    assert ours[balancer].total.items_moved > 0 == theirs[balancer].total.items_moved
+    torch.testing.assert_close(ours["model"].state_dict(), theirs["model"].state_dict())
+
+
+def test_the_reference_lists_every_public_name_and_the_index_every_page():
+    listed = dict(re.findall(r"\[`([\w.]+)`\]\(\.\./(.*?)\)", PAGES["api.md"].read_text()))
+    assert set(pymmperf.__all__) <= set(listed)
+    for name, path in listed.items():
+        assert re.search(rf"^(def|class) {name.rpartition('.')[2]}\b", (ROOT / path).read_text(), re.MULTILINE), name
+    assert set(re.findall(r"([\w-]+\.md)\)", PAGES["index.md"].read_text())) == set(PAGES) - {"index.md"}
+
+
+def test_the_guides_are_short():
+    guides = PAGES["index.md"].read_text().partition("## Guides")[2].partition("If you get")[0]
+    assert 1000 < sum(len(PAGES[page].read_text().split()) for page in re.findall(r"\((.*?\.md)\)", guides)) < 6000
+
+
+def test_each_message_of_the_troubleshooting_page_is_in_the_source():
+    messages = []
+    for path in (ROOT / "pymmperf").rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        for node in set(nodes) - docstrings:
+            if isinstance(node, ast.JoinedStr):
+                messages.append("".join(part.value if isinstance(part, ast.Constant) else "…" for part in node.values))
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+                messages.append(node.value)
+    quoted, source = (
+        re.findall(r"^\| `(.*?)` \|", PAGES["troubleshooting.md"].read_text(), re.MULTILINE),
+        "\n".join(messages),
+    )
+    assert len(quoted) > 40 and [message for message in quoted if message not in source] == []
 
 
 @pytest.mark.parametrize("page", PAGES)
