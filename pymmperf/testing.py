@@ -234,6 +234,8 @@ class _Check:
         device, features = self._model.get_input_embeddings().weight.device, resolve(self._model, tower.features)
         item = {name: x.to(device) for name, x in tower.blank.items()}
         output = features(**item, **({"return_dict": True} if takes_return_dict(features) else {}))
+        # Older releases set the projector's result as an attribute, which is not among the output's keys.
+        output = [output, getattr(output, "pooler_output", None)]
         return [x for _, x in tensors_in(output) if x.requires_grad]
 
     def _check_coverage(self, given: list[_Case], text: _Case) -> None:

@@ -212,7 +212,10 @@ class PackedDecoder:
         own = {key: x if packed[key].dim() == 3 else x.flatten(0, 1) for key, x in zip(packed, results, strict=True)}
         for name, value in fields.items():
             fields[name] = tuple(own.get(id(x)) for x in value) if isinstance(value, tuple) else own[id(value)]
-        return type(output)(**fields)
+        result = type(output)()
+        for name, value in fields.items():  # Older releases add keys that are no fields of the class.
+            result[name] = value
+        return result
 
     @torch.no_grad()
     def join_after_error(self, error: Exception) -> bool:

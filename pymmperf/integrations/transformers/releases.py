@@ -3,11 +3,13 @@
 Everything is found from the model, and nothing from the version number.
 """
 
+import inspect
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from pymmperf._utils.versions import names_its_outputs, transformers_release
+from pymmperf.balance.encoder.arguments import innermost_module
 from pymmperf.integrations.transformers.family import ModelFamily, Tower, resolve
 from pymmperf.integrations.transformers.registry import is_built_in
 
@@ -42,6 +44,11 @@ def _fit_tower(model: Any, tower: Tower) -> Tower:
         options = [name for name in options if not name.startswith("output_")]  # The model did not pass these on.
         if tower.projector is None and "pooler_output" in spec.output_fields:  # The encoder returned just its features.
             spec = replace(spec, outputs=spec.output_fields["pooler_output"])
+    if _has(model, path := _moved(model, tower.encoder)):
+        encoder = resolve(model, path)
+        taken = inspect.signature(innermost_module(getattr(encoder, "original_module", encoder)).forward).parameters
+        if not any(each.kind is each.VAR_KEYWORD for each in taken.values()):  # It has no precomputed inputs to drop.
+            spec = replace(spec, derived={key: make for key, make in spec.derived.items() if make or key in taken})
     return replace(
         tower,
         spec=spec,

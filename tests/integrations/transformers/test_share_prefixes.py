@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 
 from pymmperf import patch_model
 from pymmperf.balance.encoder import duplicates
@@ -15,38 +14,12 @@ from tests.support.flash_reference import as_flash_attention, with_flash_attenti
 from tests.support.out_of_memory import running_out_of_memory, skips_step
 from tests.support.padded_batches import collate, free_exchanges
 from tests.support.ranks import counted_collectives, on_ranks
+from tests.support.shared_prompts import TEXTS, answers, length_of_prompt, tree
 from tests.support.stock_models import MULTIMODAL, make_batch, shard_by_block, tiny, with_lora
 from tests.support.stock_reference import assert_follows, packed
 from tests.support.training import assert_same_gradients, ddp
 
 pytestmark = pytest.mark.filterwarnings("error:pymmperf does not (share|apply share)")
-
-
-def answers(name, seed, texts, **content):
-    """A sample for each text, all with the same prompt. Only the texts have labels."""
-    prompt, samples = make_batch(name, seed, **{"words": 20} | content), []
-    for text in texts:
-        sample, words = dict(prompt), torch.tensor([text], dtype=torch.int64)
-        for key in prompt.keys() & {"token_type_ids", "mm_token_type_ids", "attention_mask"}:
-            sample[key] = F.pad(prompt[key], (0, len(text)), value=int(key == "attention_mask"))
-        sample["input_ids"] = torch.cat([prompt["input_ids"], words], 1)
-        samples.append(sample | {"labels": F.pad(words, (prompt["input_ids"].shape[1], 0), value=-100)})
-    return samples
-
-
-# Two answers begin alike, one is a copy, one is the beginning of another, and one is empty.
-TEXTS = [[3, 4, 5, 6], [7] * 11, [3, 4, 8], [3, 4, 5, 6], [7, 7], []]
-
-
-def tree(name, side="right", seed=0, **content):
-    """Beside the answers, a row with the same tokens and other media, and a row of text."""
-    samples = answers(name, seed, TEXTS, **content)
-    other = {key: x + (key.startswith("pixel_values") or key == "input_features") * x for key, x in samples[0].items()}
-    return collate([*samples[:2], *([other] if content else []), make_batch(name, 9), *samples[2:]], side)
-
-
-def length_of_prompt(name, **content):
-    return answers(name, 0, [[]], **content)[0]["input_ids"].shape[1]
 
 
 def check(model, stock, *batches):
