@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -17,6 +18,14 @@ def test_the_example_trains_every_variant_to_the_same_loss(tmp_path):
         np.testing.assert_allclose(variant["losses"], stock["losses"], rtol=1e-5)
     assert native["peak_bytes"] < stock["peak_bytes"] and native["busiest_over_mean"] <= stock["busiest_over_mean"]
     assert np.max(native["tokens_by_rank"]) < np.max(stock["tokens_by_rank"])
+
+
+def test_the_example_of_dpo_and_grpo():
+    printed = run_python("examples/train_dpo_grpo.py", "--steps", 2).stdout
+    first, second = map(float, re.findall(r"DPO step \d: loss (.*)", printed))
+    assert second < first == pytest.approx(np.log(2), abs=1e-4) and "GRPO step 1" in printed
+    # Each of two prompts has 23 tokens, which the first of its answers computes for the others.
+    assert re.findall(r"spared rank 0 (\d+) tokens", printed) == [str(2 * 23), str(2 * 7 * 23)]
 
 
 def test_captions_are_read_as_editors_save_them(tmp_path):

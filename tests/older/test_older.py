@@ -10,7 +10,7 @@ import transformers
 from pymmperf import patch_model
 from pymmperf.integrations.transformers.registry import find_model
 from pymmperf.loss.modes import MODES
-from tests.integrations.transformers.test_dropped_padding import BATCHES, PACKED
+from tests.support.batch_kinds import BATCHES, PACKED
 from tests.support.padded_batches import collate, free_exchanges, uneven_steps
 from tests.support.ranks import on_ranks
 from tests.support.stock_models import IS_4, MODELS, MULTIMODAL, QWEN_VL, make_batch, shard_by_block, tiny

@@ -18,6 +18,8 @@ class HeadPlan:
 
     extra_columns = 0
     """Those that adapters add to the hidden states."""
+    result_shape: tuple[int, ...] = ()
+    """That of each token's result, if it is more than the loss."""
 
     def __init__(self, counts: IntArray, group: dist.ProcessGroup) -> None:
         """`counts` is [ranks], the labels of each."""
@@ -43,5 +45,5 @@ class HeadPlan:
             hidden = like.new_full((owned, like.shape[1] + self.extra_columns), torch.nan)
             self.exchange.dispatch([hidden, like.new_zeros(owned, dtype=torch.int64)], [self._lengths] * 2)
         if self.exchange.started < 2:
-            losses = like.new_full((received,), torch.nan, dtype=accumulation_dtype(like.dtype))
+            losses = like.new_full((received, *self.result_shape), torch.nan, dtype=accumulation_dtype(like.dtype))
             self.exchange.combine([losses], [self._lengths])

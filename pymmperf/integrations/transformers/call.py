@@ -139,6 +139,7 @@ class ModelCall:
                 check_recording(model, self._family, inputs)
                 describe_sequence(sequence, inputs, host, fuses)
             metadata.same["counting the labels of all ranks"] = loss.needs_all_ranks
+            metadata.same["what the call returns for each token"] = str(loss.request)
             metadata.sizes = _join(described)
 
         gathered = _split(metadata.all_sizes, list(described))

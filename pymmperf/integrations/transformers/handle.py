@@ -30,6 +30,7 @@ from pymmperf.integrations.transformers.loss import (
 )
 from pymmperf.integrations.transformers.outputs import explain_missing_logits
 from pymmperf.integrations.transformers.packed_decoder import PackedDecoder, route_recurrent_modules
+from pymmperf.integrations.transformers.per_token import PerTokenLoss, Request, pop_request
 from pymmperf.integrations.transformers.registry import find_model
 from pymmperf.integrations.transformers.samples import sample_options
 from pymmperf.integrations.transformers.sharing import is_decoding, may_want_cache
@@ -228,6 +229,8 @@ class PatchHandle:
         if not self._overrides:  # A wrapper added after the patch may still call it once it is removed.
             return stock(*args, **kwargs)
         model, features, denominator = self._model, self._features, kwargs.pop(DENOMINATOR, None)
+        if (request := pop_request(kwargs)) is not None:
+            return self._per_token_forward(request, denominator, stock, args, kwargs)
         caller = self._find_caller()
         may_fuse = model.training or self._needs_only_loss or (caller is not None and caller.needs_only_loss)
         if self._is_paused or not (may_fuse or features.parallel_evaluation or features.sharing):
@@ -247,13 +250,35 @@ class PatchHandle:
         fuses = may_fuse and has_labels and self._can_fuse(caller)
         loss = CallLoss(model, inputs, features.loss, denominator, SOLO if ranks is None else ranks.all, fuses)
         call = ModelCall(model, self._family, features, inputs, ranks, self._shares(inputs, is_step or bool(ranks)))
+        return self._run_with_loss(call, loss, stock, names, args, kwargs)
+
+    def _per_token_forward(
+        self, request: Request, denominator: Any, stock: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """The caller has said that it needs no logits, so this is fused in any mode, and under any trainer."""
+        model, features, names = self._model, self._features, self._argument_names[: len(args)]
+        if request.return_log_probs and "use_cache" not in names and kwargs.get("use_cache") is None:
+            kwargs["use_cache"] = False
+        inputs = {**dict(zip(names, args, strict=False)), **kwargs}
+        is_together = (model.training and torch.is_grad_enabled()) or features.parallel_evaluation
+        ranks = features.ranks if is_together and not self._is_paused else None
+        options = features.loss._replace(mode=None) if self._is_paused else features.loss
+        group = SOLO if ranks is None else ranks.all
+        loss = PerTokenLoss(request, model, inputs, options, denominator, group, self._can_fuse(None))
+        shares = not self._is_paused and self._shares(inputs, is_together)
+        call = ModelCall(model, self._family, features, inputs, ranks, shares)
+        return self._run_with_loss(call, loss, stock, names, args, kwargs)
+
+    def _run_with_loss(
+        self, call: ModelCall, loss: CallLoss, stock: Callable[..., Any], names: list[str], args: Any, kwargs: Any
+    ) -> Any:
         with ExitStack() as stack:
             call.plan(loss)
             loss.enter(stack)
-            output = self._run(call, stock, names, args, kwargs, {"return_dict": True} if fuses else {})
+            output = self._run(call, stock, names, args, kwargs, {"return_dict": True} if loss.needs_dict else {})
         output = loss.finish(output)
-        self._count(fuse_loss=fuses, loss_mode=loss.mode is not None)
-        return explain_missing_logits(output) if fuses and not torch.compiler.is_compiling() else output
+        self._count(fuse_loss=loss.fuses, loss_mode=loss.mode is not None)
+        return explain_missing_logits(output) if loss.fuses and not torch.compiler.is_compiling() else output
 
     def _part_forward(self, part: PartForward, args: Any, kwargs: dict[str, Any]) -> Any:
         carried, forward = kwargs.pop(KEYWORD, None), part.stock

@@ -20,7 +20,7 @@ from pymmperf.integrations.transformers.batch import has_stock_loss, keeps_all_l
 from pymmperf.integrations.transformers.lm_head import FusedHead, adapter_columns, why_not_fusable_head
 from pymmperf.integrations.transformers.padding import next_token_labels
 from pymmperf.loss.causal import causal_lm_loss, checked_denominator
-from pymmperf.loss.denominator import encode_shares, mean_of_shares
+from pymmperf.loss.denominator import encode_shares, loss_denominator, mean_of_shares
 from pymmperf.loss.linear import linear_cross_entropy
 from pymmperf.loss.modes import GLOBAL_MODES, LossMode, Targets, make_targets
 from pymmperf.ops.checks import IntArray
@@ -65,6 +65,9 @@ def warn_bypassed(message: str) -> None:
 class CallLoss:
     """Takes the place of the model's `loss_function` for one forward pass, and if it `fuses`, of its head as well."""
 
+    request: Any = None
+    """What the call asks for beside the loss."""
+
     def __init__(
         self,
         model: Any,
@@ -83,6 +86,8 @@ class CallLoss:
         self.head_plan: HeadPlan | None = None
         """If this is set, the ranks share the head's work."""
         self.has_started = self._was_taken = False
+        self.needs_dict = fuses
+        """Whether `finish` reads the output's fields by name."""
         self._ignore_index = inputs.get("ignore_index", -100)
         self._on_host: Mapping[str, Any] = inputs
         self._head: FusedHead | None = None
@@ -123,9 +128,26 @@ class CallLoss:
         return np.array([self._targets(self.mode).divisor_share], dtype=np.float64).view(np.int64)
 
     def _targets(self, mode: str) -> Targets:
+        labels, bounds, is_shifted = self._labels_by_document()
+        return make_targets(labels, mode, bounds, self._ignore_index, is_shifted)
+
+    def _labels_by_document(self) -> tuple[Tensor, IntArray | None, bool]:
+        """Return the labels, their documents' bounds unless only some logits are kept, and whether they are shifted."""
         documents, is_shifted = find_documents(self._on_host), self._on_host.get("shift_labels") is not None
         labels = _shaped(self._on_host["shift_labels" if is_shifted else "labels"], torch.Size(documents.is_real.shape))
-        return make_targets(labels, mode, documents.bounds, self._ignore_index, is_shifted)
+        return labels, documents.bounds if labels.numel() == documents.is_real.size else None, is_shifted
+
+    def _token_weights(self) -> Tensor:
+        """Return what the mode multiplies each position's loss by, flat and on the host."""
+        mode: Any = self.mode
+        targets = self._targets(mode)
+        if self.needs_all_ranks:
+            (labels, bounds, is_shifted), self.has_started = self._labels_by_document(), True
+            options: Any = {"dp_group": self._dp_group, "ignore_index": self._ignore_index, "shifted": is_shifted}
+            self.denominator = float(loss_denominator([labels], mode=mode, cu_seqlens=[bounds], **options))
+        if (divisor := checked_denominator(self.denominator, targets, mode)) is None:
+            divisor = mean_of_shares(mode, np.array([encode_shares(mode, [targets.divisor_share])]))
+        return torch.from_numpy(targets.weights.ravel() / (divisor or 1))
 
     def enter(self, stack: ExitStack) -> None:
         if self.fuses:
@@ -140,17 +162,23 @@ class CallLoss:
 
     def finish(self, output: Any) -> Any:
         """Return the model's output, less what took the place of the logits."""
+        self._check_taken()
+        if not self.fuses:
+            return output
+        if self._wants_dict():
+            return type(output)(**{name: value for name, value in output.items() if name != "logits"})
+        return tuple(None if name == "logits" else value for name, value in output.items())
+
+    def _check_taken(self) -> None:
         if (self.fuses or self.mode is not None) and not self._was_taken:
             raise RuntimeError(
                 f"{type(self._model).__name__} made its loss without its loss_function, so the patch cannot set it; "
                 "call patch_model with fuse_loss=False and no loss_mode"
             )
-        if not self.fuses:
-            return output
-        wants_dict = self._inputs.get("return_dict")
-        if self._model.config.return_dict if wants_dict is None else wants_dict:
-            return type(output)(**{name: value for name, value in output.items() if name != "logits"})
-        return tuple(None if name == "logits" else value for name, value in output.items())
+
+    def _wants_dict(self) -> bool:
+        given = self._inputs.get("return_dict")
+        return bool(self._model.config.return_dict if given is None else given)
 
     def _from_hidden(self, hidden: Tensor, weight: Tensor, **options: Any) -> Tensor:
         if self.head_plan is not None:
@@ -166,9 +194,13 @@ class CallLoss:
                 # Some models of older releases do not hand their keywords on.
                 targets = {"labels": labels, "shift_labels": self._inputs.get("shift_labels"), **options}
                 return self._in_mode(logits, None, targets, {})
+        self._take(labels)
+        return loss
+
+    def _take(self, labels: Tensor) -> None:
+        self._was_taken = True
         if labels is not self._inputs["labels"] and not torch.equal(labels, self._inputs["labels"].to(labels.device)):
             raise RuntimeError(f"{type(self._model).__name__} changed the labels; patch it with fuse_loss=False")
-        return loss
 
     def _as_stock(self, hidden: Tensor, weight: Tensor, options: dict[str, Any]) -> Tensor:
         """Normalised as transformers' `ForCausalLMLoss` does it, without reading the labels on the host."""
@@ -180,31 +212,32 @@ class CallLoss:
         loss = linear_cross_entropy(
             hidden, weight, labels, reduction=reduction, ignore_index=self._ignore_index, **options
         )
-        return loss if self.denominator is None else _divide(loss, self.denominator)
+        return loss if self.denominator is None else divide(loss, self.denominator)
 
     @run_eagerly
     def _with_other_ranks(self, plan: HeadPlan, hidden: Tensor, weight: Tensor, options: dict[str, Any]) -> Tensor:
         """Any rank may make a token's loss, but its owner weights it, so the owner's gradient scales it too."""
-        labels, device = next_token_labels(self._on_host), hidden.device
-        assert labels is not None
-        labelled = (labels != self._ignore_index).nonzero()[:, 0]
-        rows = hidden.flatten(0, -2).index_select(0, labelled.to(device, non_blocking=True))
-        if torch.is_autocast_enabled(device.type):
-            rows = rows.to(torch.get_autocast_dtype(device.type))
+        rows, labels, labelled = self._labelled_rows(hidden)
 
         def compute(hidden: Tensor, labels: Tensor) -> Tensor:
             return linear_cross_entropy(
                 hidden, weight, labels, reduction="none", ignore_index=self._ignore_index, **options
             )
 
-        losses = plan.losses(compute, rows, labels[labelled].to(device, non_blocking=True))
+        losses = plan.losses(compute, rows, labels)
         if self.mode is None:
-            return _divide(losses.sum(), len(losses) if self.denominator is None else self.denominator)
-        targets = self._targets(self.mode)
-        if (divisor := checked_denominator(self.denominator, targets, self.mode)) is None:
-            divisor = mean_of_shares(self.mode, np.array([encode_shares(self.mode, [targets.divisor_share])]))
-        weights = torch.from_numpy(targets.weights.ravel() / (divisor or 1))[labelled]
-        return (losses * weights.to(losses.dtype).to(device, non_blocking=True)).sum()
+            return divide(losses.sum(), len(losses) if self.denominator is None else self.denominator)
+        return (losses * self._token_weights()[labelled].to(losses.dtype).to(rows.device, non_blocking=True)).sum()
+
+    def _labelled_rows(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the hidden states that predict a label, those labels, and on the host, their flat positions."""
+        labels, device = next_token_labels(self._on_host), hidden.device
+        assert labels is not None
+        labelled = (labels != self._ignore_index).nonzero()[:, 0]
+        rows = hidden.flatten(0, -2).index_select(0, labelled.to(device, non_blocking=True))
+        if torch.is_autocast_enabled(device.type):
+            rows = rows.to(torch.get_autocast_dtype(device.type))
+        return rows, labels[labelled].to(device, non_blocking=True), labelled
 
     def _in_mode(
         self,
@@ -236,7 +269,7 @@ class CallLoss:
         return loss if sharding is None else whole + (loss - loss.detach())
 
 
-def _divide(loss: Tensor, count: Any) -> Tensor:
+def divide(loss: Tensor, count: Any) -> Tensor:
     # Not clamped to 1: a count averaged over ranks can be a fraction.
     return loss / (torch.where(count == 0, 1, count).to(loss.device) if isinstance(count, Tensor) else count or 1)
 
