@@ -272,6 +272,14 @@ def _stock_source(module: nn.Module) -> str:
     return "" if stock is None else _source_of(stock)
 
 
+def omni3_attends_across_clips(audio_config: Any) -> bool:
+    """Older releases of Qwen3-Omni's audio encoder never call the method that makes their mask."""
+    from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import Qwen3OmniMoeAudioEncoder
+
+    is_unused = _source_of(Qwen3OmniMoeAudioEncoder).count("_prepare_attention_mask") == 1
+    return is_unused and "flash" not in (attention_name(audio_config) or "")
+
+
 def makes_no_cache_in_training(decoder: nn.Module) -> bool:
     """Gemma's decoders ignore `use_cache` in 4.57, and so they always keep packed documents apart."""
     return decoder.training and "past_key_values is None and not self.training" in _stock_source(decoder)

@@ -1,5 +1,7 @@
 """`share_prefixes` on real older releases of transformers."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from pymmperf import patch_model
@@ -15,3 +17,13 @@ def test_a_prompt_is_computed_once(name):
     handle = patch_model(model := tiny(name), share_prefixes=True, fuse_loss=False)
     assert_follows(model, model, tiny(name), [[tree(name, images=1)]], replica=0, is_fused=False)
     assert handle.shared.last.items >= 5 and handle.shared.last.tokens >= 5 * length_of_prompt(name, images=1)
+
+
+@pytest.mark.parametrize("name", ["omni", "omni3"])
+def test_clips_are_shared_unless_the_stock_encoder_mixes_them(name):
+    model, stock = tiny(name), tiny(name)
+    batch = tree(name, clips=1) | {"output_router_logits": False}  # The router's loss of 4.57 fails.
+    handle = patch_model(model, share_prefixes=True)
+    with pytest.warns(RuntimeWarning, match="depend on their neighbours") if name == "omni3" else nullcontext():
+        assert_follows(model, model, stock, [[batch]], replica=0)
+    assert handle.shared.last.items == (0 if name == "omni3" else 5)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pymmperf._utils.versions import omni3_attends_across_clips
 from pymmperf.balance.costs import CostModel
 from pymmperf.balance.encoder.spec import EncoderSpec
 from pymmperf.balance.rows import Rows
@@ -38,7 +39,7 @@ def _audio_tower(config: Any) -> Tower:
 
     def can_move(_features: Tensor, mask: Tensor) -> bool:
         """Chunks are padded to the longest in the call, and the convolutions read that padding."""
-        return bool((mask.sum(1) >= chunk).all())
+        return bool((mask.sum(1) >= chunk).all()) and not omni3_attends_across_clips(audio)
 
     layers = CostModel.of_transformer(
         width=audio.d_model,
