@@ -181,8 +181,10 @@ def document_bounds(cu_seqlens: Integers | None, length: int, rows: int = 1) -> 
 
 def shift_labels(labels: Tensor, bounds: IntArray, ignore_index: int) -> Tensor:
     """In int64, each token's next label within its document. `bounds` runs over the flattened `labels`."""
-    last_tokens = torch.from_numpy(bounds[1:][np.diff(bounds) > 0] - 1).to(labels.device)
-    return labels.reshape(-1).long().roll(-1).index_fill_(0, last_tokens, ignore_index).view(labels.shape)
+    is_last = np.zeros(labels.numel(), dtype=np.bool_)  # An NPU's `index_fill_` may sync once for each index.
+    is_last[bounds[1:][np.diff(bounds) > 0] - 1] = True
+    following = labels.reshape(-1).long().roll(-1)
+    return torch.where(torch.from_numpy(is_last).to(labels.device), ignore_index, following).view(labels.shape)
 
 
 def document_positions(bounds: IntArray) -> IntArray:
