@@ -41,8 +41,7 @@ def run(options: argparse.Namespace) -> None:
     from pymmperf.compat import _host, mindspeed, vila
 
     script = options.command[0]
-    if options.check_sizes is not None:
-        _host.settings.check_sizes = options.check_sizes
+    _host.defaults.check_sizes = options.check_sizes
     on_change = say if options.verbose and rank() == 0 else None
     installations = [host.install(on_change=on_change, count_calls=True) for host in (mindspeed, vila)]
     sys.argv = list(options.command)

@@ -11,6 +11,8 @@ from pymmperf.integrations.megatron import GROUP_KEYS
 from pymmperf.layouts.layout import GroupDim
 
 settings = SimpleNamespace()
+defaults = SimpleNamespace(check_sizes=None)
+"""What `pymmperf run` was told. It applies where `configure` is not told otherwise."""
 _own_state = SimpleNamespace()
 """Takes the place of Megatron's parallel_state module."""
 
@@ -24,7 +26,7 @@ def configure(
     pp_group: GroupLike = None,
     sp_group: GroupLike = None,
     model_hub: Any = None,
-    check_sizes: bool = True,
+    check_sizes: bool | None = None,
 ) -> None:
     """Give the adapters what Megatron or VILA would. Each call replaces the last; with no arguments it resets.
 
@@ -34,8 +36,9 @@ def configure(
             With neither, `dp_group` is all ranks and the others are this rank alone.
         sp_group: VILA's sequence-parallel ranks.
         model_hub: has `build(config, hf_config)`, which names the class for `TransformersModel`.
-        check_sizes: `all_to_all` and `gather_forward_split_backward` exchange sizes that they are not given. False
-            takes those as equal, which saves a host sync, but aborts or hangs if they are not.
+        check_sizes: `all_to_all` and `gather_forward_split_backward` exchange sizes that they are not given, which
+            costs a host sync. True always does that. False takes them as equal, and aborts or hangs if they are not.
+            None is True, but while `install` is in force it skips the sizes that are known to be equal.
     """
     given: dict[GroupDim, GroupLike] = {"dp": dp_group, "cp": cp_group, "tp": tp_group, "pp": pp_group}
     groups = {dim: None if group is None else resolve_group(group, f"{dim}_group") for dim, group in given.items()}
@@ -46,6 +49,10 @@ def configure(
 
 
 configure()
+
+
+def check_sizes() -> bool | None:
+    return defaults.check_sizes if settings.check_sizes is None else settings.check_sizes
 
 
 def option(owner: Any, path: str, default: Any = None) -> Any:

@@ -65,7 +65,7 @@ def reorder_output(attn_output: Tensor, cp_rank: int, cp_size: int, cp_group: An
     return zigzag_restore(attn_output, world_size=cp_size, dim=dim)
 
 
-def _zigzag(x: Tensor, process_group: Any, dim: int, *, is_shard: bool) -> SequenceSharding:
+def zigzag_sharding(x: Tensor, process_group: Any, dim: int, *, is_shard: bool) -> SequenceSharding:
     group = resolve_group(process_group)
     check_tensor("input_", x)
     length, ranks = x.shape[wrap_dim(dim, x.dim())], group.size()
@@ -77,7 +77,7 @@ def _zigzag(x: Tensor, process_group: Any, dim: int, *, is_shard: bool) -> Seque
 
 def split_forward_gather_backward_with_megatron_cp(input_: Tensor, process_group: Any, dim: int = 0) -> Tensor:
     """Of 2·ranks blocks, this rank's and its mirror image. The gradient is gathered and divided by the ranks."""
-    return _zigzag(input_, process_group, dim, is_shard=False).split(input_, dim=dim, gather_gradient=True)
+    return zigzag_sharding(input_, process_group, dim, is_shard=False).split(input_, dim=dim, gather_gradient=True)
 
 
 def gather_forward_split_backward_with_megatron_cp(
@@ -89,4 +89,4 @@ def gather_forward_split_backward_with_megatron_cp(
     """
     if (ends := hosts_sequence_ends() if actual_seq_len is None else actual_seq_len) is not None:
         return packed_sharding(ends, process_group, pad_multiple).gather(input_, dim=dim, gradient_scale=1)
-    return _zigzag(input_, process_group, dim, is_shard=True).gather(input_, dim=dim)
+    return zigzag_sharding(input_, process_group, dim, is_shard=True).gather(input_, dim=dim)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from pymmperf.compat import _host
+from pymmperf.compat.mindspeed import _known_sizes
+from pymmperf.compat.mindspeed._weighted_loss import fused_loss, logits_loss, mean_over, reciprocal, sample_weights
 from pymmperf.compat.mindspeed.chunkloss import calculate_chunk_size, workspace_for
 from pymmperf.compat.mindspeed.communications import cp_sharding
 from pymmperf.context_parallel.documents import document_bounds, shift_labels
@@ -42,6 +44,18 @@ def _loss_mode(model: Any, has_step_count: bool) -> str:
     return _MODES[chosen[0] if chosen else "default"]
 
 
+def _token_weights(mode: str, labels: Tensor, mask: Tensor, ignore_index: int, step_count: Tensor | None) -> Tensor:
+    """Return the weights of unpacked rows, [rows, 1] or one number, without reading the labels on the host."""
+    if mode == "micro_batch_mean":
+        return reciprocal(mask.sum())
+    if mode == "sample_mean":
+        return sample_weights(mask)
+    if mode == "token_sum":
+        return mask.new_ones((), dtype=torch.float32) if step_count is None else reciprocal(step_count)
+    rows = (labels != ignore_index).sum(1, keepdim=True).clamp(min=1) ** (-0.5 if mode == "sqrt_weighted" else 0.0)
+    return rows * reciprocal(mean_over(_host.group("dp"), (rows * mask).sum()))
+
+
 def _loss_function(
     model: Any, labels: Tensor, ignore_index: int, is_sharded: bool, keywords: Mapping[str, Any]
 ) -> tuple[Callable[..., Tensor], Tensor]:
@@ -57,15 +71,23 @@ def _loss_function(
         fixed["denominator"] = all_gather_equal(count, dp_group).mean()
     sharding = cp_sharding(labels.shape[-1], documents) if is_sharded else None
     kept = labels if sharding is None else labels[..., : sharding.length]
+    shifted = shift_labels(labels, bounds, ignore_index)
+    mask = shifted != ignore_index
 
     def share(x: Tensor, weight: Tensor | None = None, **options: Any) -> Tensor:
         if sharding is not None and x.shape[:-1] == labels.shape and labels.shape[-1] not in sharding.sizes:
             # A stock model runs the whole sequence on every rank.
             x = sharding.split(x[..., : sharding.length, :], dim=-2)
-        loss, _ = causal_lm_loss(x, weight, kept, sharding=sharding, reshard=False, **fixed, **options)
-        return loss
+        if documents is not None or labels.dim() != 2 or _known_sizes.always_checks():
+            return causal_lm_loss(x, weight, kept, sharding=sharding, reshard=False, **fixed, **options)[0]
+        # In the host's place, the ranks compare nothing, so that there are no more collectives than in its own code.
+        own = shifted if sharding is None else sharding.split(shifted[:, : sharding.length], fill=ignore_index)
+        weights = _token_weights(mode, labels, mask, ignore_index, fixed.get("denominator"))
+        if weight is None:
+            return logits_loss(x, own, weights, ignore_index=ignore_index, **options)
+        return fused_loss(x, weight, own, weights, ignore_index=ignore_index, **options)
 
-    return share, shift_labels(labels, bounds, ignore_index) != ignore_index
+    return share, mask
 
 
 class Losses:
@@ -96,9 +118,13 @@ class Losses:
         size = calculate_chunk_size(len(labels), kwargs["total_size"]) if kwargs.get("total_size") else chunk_size
 
         def fused(
-            hidden_states: Tensor, head_weight: Tensor, head_bias: Tensor | None = None, **options: Any
+            hidden_states: Tensor, head_weight: Tensor | None, head_bias: Tensor | None = None, **options: Any
         ) -> Tensor:
-            workspace = workspace_for(hidden_states, head_weight, size or 1)
+            workspace = None if head_weight is None else workspace_for(hidden_states, head_weight, size or 1)
             return share(hidden_states, head_weight, bias=head_bias, workspace_bytes=workspace, **options)
 
         return fused if size else share, mask
+
+
+TransformersModel = Losses
+"""The name under which `install` looks for the methods."""

@@ -1,10 +1,12 @@
 """What `install` replaces in MindSpeed-MM, and the state that it takes over."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
 from pymmperf.compat._rebinding import Unit, rebind_everywhere
+from pymmperf.compat.mindspeed._known_sizes import follow_the_host
 
 _SORTING = ("post_global_balancing_greedy_without_pad", "post_mbs_balancing_greedy_without_pad")
 
@@ -45,6 +47,17 @@ def _units(host: str, ours: str, *groups: str | tuple[str, ...], **fields: Any) 
         yield Unit(f"mindspeed_mm.{host}", f"pymmperf.compat.mindspeed.{ours}", together, **fields)
 
 
+def _wrapper(host: str, ours: str, owner: str, loss_method: str) -> Iterator[Unit]:
+    """The host's `forward` is wrapped only if it takes labels, and the method that makes its loss is ours by then."""
+
+    def has_our_loss(module: Any) -> bool:
+        forward, method = (getattr(getattr(module, owner, None), name, None) for name in ("forward", loss_method))
+        is_ours = getattr(method, "__module__", "").startswith("pymmperf.")
+        return is_ours and forward is not None and "labels" in inspect.signature(forward).parameters
+
+    return _units(host, ours, f"{owner}.forward", wraps=True, hot_paths=(), when=has_our_loss)
+
+
 _HOOKS = (
     "apply_hetero_parallel_hooks",
     *(f"{kind}_encoder_forward{when}_hook" for kind in ("image", "audio") for when in ("_pre", "")),
@@ -54,6 +67,13 @@ _CONTEXT_GROUP = (
     *(f"get_context_parallel_{what}" for what in ("group", "world_size", "rank", "group_rank")),
 )
 _LOSS_METHODS = ("compute_language_model_loss", "compute_language_model_loss_cp", "build_loss_ctx")
+_VLM_LOSS_METHODS = (
+    "compute_language_model_loss",
+    "compute_loss_with_tensor_parallel",
+    "compute_loss_with_context_parallel",
+)
+_CHUNK_LOSS = ("chunk_loss", "ChunkLoss", "calculate_lm_loss", "fixed_cross_entropy")
+_LOSSES = ("fused_loss", "logits_loss")
 _HETERO: dict[str, Any] = {"adopt": _share_states, "option": "--hetero-parallel"}
 _BALANCERS: dict[str, Any] = {"option": "--use-data-balance or --use-image-mbs-data-balance"}
 _CHUNKED: dict[str, Any] = {"option": 'loss_cfg.compute_mode "chunk", in the model config of pretrain_transformers.py'}
@@ -86,20 +106,63 @@ UNITS = [
         "gather_forward_split_backward_with_megatron_cp",
         **_SPLIT,
     ),
-    *_units(
-        "models.common.chunkloss",
-        "chunkloss",
-        *("chunk_loss", "ChunkLoss", "calculate_lm_loss", "fixed_cross_entropy"),
-        **_CHUNKED,
-    ),
+    *_units("models.common.chunkloss", "chunkloss", *_CHUNK_LOSS, **_CHUNKED),
     *_units(
         "models.common.communications",
         "communications",
         *("split_forward_gather_backward", "gather_forward_split_backward", "all_to_all"),
+        adopt=follow_the_host,
         **_SPLIT,
     ),
-    # The class keeps its bases and its forward, on which Megatron's training loop relies.
+    # The classes keep their bases and their own forward, on which Megatron's training loop relies.
     *_units(
-        "models.transformers_model", "transformers_model", *(f"TransformersModel.{name}" for name in _LOSS_METHODS)
+        "models.transformers_model",
+        "_model_losses",
+        *(f"TransformersModel.{name}" for name in _LOSS_METHODS[:-1]),
+        adopt=follow_the_host,
+    ),
+    *_units(
+        "models.transformers_model",
+        "_model_losses",
+        "TransformersModel.build_loss_ctx",
+        hot_paths=("TransformersModel.build_loss_ctx", *_LOSSES),
+        adopt=follow_the_host,
+    ),
+    *_wrapper("models.transformers_model", "_default_mode", "TransformersModel", "build_loss_ctx"),
+    *_units(
+        "models.vlm_model",
+        "vlm_model",
+        tuple(f"VLMModel.{name}" for name in _VLM_LOSS_METHODS),
+        hot_paths=_LOSSES,
+        option="labels in the batches of pretrain_vlm.py",
+    ),
+    *_wrapper("models.vlm_model", "vlm_model", "VLMModel", "compute_language_model_loss"),
+    *_units(
+        "mcore.models.qwen3_5.modeling_qwen3_5",
+        "vlm_model",
+        "Qwen3_5TextModel.compute_language_model_loss",
+        hot_paths=_LOSSES,
+    ),
+    *_units("fsdp.features.memory.chunkloss.chunkloss", "chunkloss", *_CHUNK_LOSS),
+    *_units("fsdp.loss.loss_func", "fsdp.loss_func", "get_loss_func_params"),
+    *_units(
+        "fsdp.loss.loss_func",
+        "fsdp.loss_func",
+        "build_loss_func",
+        hot_paths=_LOSSES,
+        option='features.loss_cfg.loss_type other than "raw", best with features.enable_chunk_loss (FSDP2)',
+    ),
+    *_units("fsdp.distributed.context_parallel.utils", "fsdp.communication", "reorder_output"),
+    *_units(
+        "fsdp.distributed.context_parallel.communication",
+        "fsdp.communication",
+        "all_to_all",
+        *(
+            f"{kind}{call}{ending}"
+            for kind, endings in (("", ("", "_with_cp")), ("load_balanced_", ("",)), ("packed_data_", ("", "_with_cp")))
+            for call in ("split_forward_gather_backward", "gather_forward_split_backward")
+            for ending in endings
+        ),
+        option="parallel.ulysses_parallel_size or parallel.ring_attention_size above 1 (FSDP2)",
     ),
 ]

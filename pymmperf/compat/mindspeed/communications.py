@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pymmperf._utils.eager import run_eagerly
 from pymmperf.compat import _host
+from pymmperf.compat.mindspeed import _known_sizes
 from pymmperf.compat.mindspeed._packed import hosts_sequence_ends, packed_bounds
 from pymmperf.context_parallel.sharding import Order, SequenceSharding
 from pymmperf.distributed import scatter_gather
@@ -37,7 +38,7 @@ def cal_split_sizes(dim_size: int, world_size: int) -> list[int]:
     return near_equal_sizes(as_int("dim_size", dim_size, 0), as_world_size("world_size", world_size)).tolist()
 
 
-def _scale(grad_scale: str | None, ranks: int) -> float:
+def gradient_scale(grad_scale: str | None, ranks: int) -> float:
     scales = {"up": ranks, "down": 1 / ranks, "none": 1, None: 1}
     if grad_scale not in scales:
         raise ValueError(f"grad_scale must be 'up', 'down' or None, got {grad_scale!r}")
@@ -49,22 +50,24 @@ def _length(x: Tensor, dim: int) -> int:
     return x.shape[wrap_dim(dim, x.dim())]
 
 
-def _checked_sizes(name: str, sizes: Integers, group: dist.ProcessGroup) -> IntArray:
+def checked_sizes(name: str, sizes: Integers, group: dist.ProcessGroup) -> IntArray:
     checked_total(name, array := as_int_array(name, sizes))
     if len(array) != group.size():
         raise ValueError(f"{name} has {len(array)} entries, but the group has {group.size()} ranks")
     return array
 
 
-def _size_exchange(sizes: Integers | None, group: dist.ProcessGroup) -> Metadata:
-    """Sizes that are not given are exchanged, unless `configure` says to take them as equal."""
-    return all_gather_metadata(group if sizes is None and _host.settings.check_sizes else SOLO)
+def _size_exchange(x: Tensor, dim: int, sizes: Integers | None, group: dist.ProcessGroup) -> Metadata:
+    """Sizes that are neither given nor known are exchanged. Bad arguments are reported inside the block."""
+    is_valid = isinstance(x, Tensor) and isinstance(dim, int) and -x.dim() <= dim < x.dim()
+    is_needed = sizes is None and _known_sizes.needs_exchange(group, x.shape[dim] if is_valid else None)
+    return all_gather_metadata(group if is_needed else SOLO)
 
 
 def _shard_sizes(metadata: Metadata, dim: int, sizes: Integers | None, group: dist.ProcessGroup) -> list[int]:
     """Return every rank's length along `dim`. The metadata holds each rank's shape, or only this rank's."""
     if sizes is not None:
-        array, length = _checked_sizes("gather_sizes", sizes, group), metadata.all_sizes[0][dim]
+        array, length = checked_sizes("gather_sizes", sizes, group), metadata.all_sizes[0][dim]
         if array[group.rank()] != length:
             raise ValueError(f"gather_sizes is {array.tolist()}, but rank {group.rank()} has {length} along dim {dim}")
         return array.tolist()
@@ -77,6 +80,11 @@ def _shard_sizes(metadata: Metadata, dim: int, sizes: Integers | None, group: di
             f"the ranks' tensors may differ only along dim {dim}, but their other sizes are {others.tolist()}"
         )
     return shapes[:, dim].tolist()
+
+
+def _axis(dim: int, sizes: list[int], group: dist.ProcessGroup) -> Axis:
+    _known_sizes.remember(group, sizes)
+    return Axis(dim, contiguous_division(*sizes), group)
 
 
 def _describe(metadata: Metadata, x: Tensor) -> None:
@@ -100,7 +108,10 @@ def split_forward_gather_backward(
             f"the length {length} along dim {dim} does not divide by {group.size()} ranks; pass split_sizes"
         )
     sharding = SequenceSharding(length, group, sizes=split_sizes)
-    piece = sharding.split(input_, dim=dim, gather_gradient=True, gradient_scale=_scale(grad_scale, group.size()))
+    _known_sizes.remember(group, sharding.sizes)
+    piece = sharding.split(
+        input_, dim=dim, gather_gradient=True, gradient_scale=gradient_scale(grad_scale, group.size())
+    )
     start = sum(sharding.sizes[: group.rank()])
     return piece - input_.detach().narrow(dim, start - 1, 1) if shift and start else piece
 
@@ -111,11 +122,11 @@ def gather_forward_split_backward(
 ) -> Tensor:
     """All ranks' slices, joined. The gradient is this rank's part."""
     group = resolve_group(process_group)
-    with _size_exchange(gather_sizes, group) as metadata:
+    with _size_exchange(input_, dim, gather_sizes, group) as metadata:
         _describe(metadata, input_)
-        dim, scale = wrap_dim(dim, input_.dim()), _scale(grad_scale, group.size())
+        dim, scale = wrap_dim(dim, input_.dim()), gradient_scale(grad_scale, group.size())
         metadata.same.update(dim=dim, grad_scale=grad_scale or "none")
-    axis = Axis(dim, contiguous_division(*_shard_sizes(metadata, dim, gather_sizes, group)), group)
+    axis = _axis(dim, _shard_sizes(metadata, dim, gather_sizes, group), group)
     return scatter_gather.gather(input_, axis, sum_gradient=False, gradient_scale=scale)
 
 
@@ -134,13 +145,13 @@ def all_to_all(
 ) -> Tensor:
     """Split `scatter_dim` among the ranks, by default near-equally, and join what arrives on `gather_dim`."""
     group = resolve_group(process_group)
-    with _size_exchange(gather_sizes, group) as metadata:
+    with _size_exchange(input_, gather_dim, gather_sizes, group) as metadata:
         _describe(metadata, input_)
         if (scatter_dim := wrap_dim(scatter_dim, input_.dim())) == (gather_dim := wrap_dim(gather_dim, input_.dim())):
             raise ValueError(f"scatter_dim and gather_dim must differ, but both are {scatter_dim}")
         length, given = input_.shape[scatter_dim], scatter_sizes
         scattered = (
-            near_equal_sizes(length, group.size()) if given is None else _checked_sizes("scatter_sizes", given, group)
+            near_equal_sizes(length, group.size()) if given is None else checked_sizes("scatter_sizes", given, group)
         )
         if scattered.sum() != length:
             raise ValueError(
@@ -148,10 +159,8 @@ def all_to_all(
             )
         metadata.same.update(scatter_dim=scatter_dim, gather_dim=gather_dim)
         metadata.same["scatter_sizes"] = None if given is None else scattered.tolist()
-    gathered = Axis(gather_dim, contiguous_division(*_shard_sizes(metadata, gather_dim, gather_sizes, group)), group)
-    return scatter_gather.all_to_all(
-        input_, Axis(scatter_dim, contiguous_division(*scattered.tolist()), group), gathered
-    )
+    gathered = _axis(gather_dim, _shard_sizes(metadata, gather_dim, gather_sizes, group), group)
+    return scatter_gather.all_to_all(input_, _axis(scatter_dim, scattered.tolist(), group), gathered)
 
 
 def _algorithm() -> str:

@@ -3,8 +3,6 @@
 import importlib
 import inspect
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,10 +10,10 @@ from torch import Tensor, nn
 
 from pymmperf._utils import versions
 from pymmperf.compat import _host
+from pymmperf.compat.mindspeed._default_mode import run_fused, why_not_fused
 from pymmperf.compat.mindspeed._model_losses import LOSS_KEYWORDS, Losses
 from pymmperf.compat.mindspeed.chunkloss import calculate_chunk_size
-from pymmperf.integrations.transformers.lm_head import FusedHead, warn_unfused, why_not_plain_head
-from pymmperf.integrations.transformers.probe import returns_heads_logits
+from pymmperf.integrations.transformers.lm_head import warn_unfused
 
 __all__ = ["TransformersModel"]
 
@@ -68,8 +66,6 @@ class TransformersModel(Losses, nn.Module):
         self.model.train()
         self.model.config.use_cache = self.model.config.get_text_config().use_cache = False
         self._takes_loss_ctx = "loss_ctx" in inspect.signature(self.model.forward).parameters
-        self._keeps_logits: bool | None = None
-        """Whether a stock model returns its head's output as it is, or only soft-capped. None until it has run."""
 
     def forward(
         self,
@@ -108,8 +104,10 @@ class TransformersModel(Losses, nn.Module):
             if self._takes_loss_ctx:
                 outputs = self.model(**inputs, loss_ctx=loss_ctx)
                 loss = outputs.loss
-            elif self._can_fuse(inputs):
-                outputs, loss = self._run_fused(inputs, loss_ctx)
+            elif (reason := why_not_fused(self, self.model, inputs)) is None:
+                outputs, loss = run_fused(self.model, inputs, loss_ctx)
+            else:
+                warn_unfused(reason)
         if loss is None:
             loss_ctx, mask = self.build_loss_ctx(labels, -100, None, **for_loss)
             outputs = self.model(**inputs)
@@ -123,28 +121,6 @@ class TransformersModel(Losses, nn.Module):
                 raise ValueError(f"router_aux_loss_coef is set, but {type(self.model).__name__} returns no aux_loss")
             result |= {"loss": loss + self.router_aux_loss_coef * aux_loss, "aux_loss": aux_loss}
         return result
-
-    def _softcap(self) -> float | None:
-        return getattr(self.transformer_config.get_text_config(), "final_logit_softcapping", None)
-
-    def _can_fuse(self, inputs: dict[str, Any]) -> bool:
-        if (reason := why_not_plain_head(self.model.get_output_embeddings())) is None:
-            if self._keeps_logits is None:
-                self._keeps_logits = returns_heads_logits(self.model, inputs, self._softcap())
-            if self._keeps_logits:
-                return True
-        warn_unfused(reason or "the model changes its head's logits")
-        return False
-
-    def _run_fused(self, inputs: dict[str, Any], loss_ctx: Callable[..., Tensor]) -> tuple[Any, Tensor | None]:
-        """A stock model's outputs, and its loss, which is computed inside its head's call."""
-
-        def loss_as_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            return loss_ctx(hidden, weight, bias, softcap=self._softcap()).reshape(1, 1, 1).clone()
-
-        with ExitStack() as call:
-            head = FusedHead(call, self.model, loss_as_logits)
-            return self.model(**inputs), head.loss
 
     def calculate_chunk_size(self, batch_size: int, total_size: int = 4096) -> int:
         return calculate_chunk_size(batch_size, total_size)
