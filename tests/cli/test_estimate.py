@@ -5,6 +5,7 @@ import gzip
 import json
 import shutil
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -227,6 +228,12 @@ def test_it_says_that_packed_text_gains_nothing(run, folder, tmp_path):
         advice = run("--json", "--attention", "flash", *options, model=tmp_path, data=data)["advice"]
         assert advice["line"] == "pymmperf.patch_model(model)"
         assert any("balance_tokens would not pay" in note and "packed already" in note for note in advice["notes"])
+
+
+def test_the_fused_loss_needs_an_fp32_gradient_only_for_several_chunks():
+    model = describe_model("", transformers.LlamaConfig(num_hidden_layers=1))
+    costs = Costs(model, Training("all", False, "sdpa", torch.bfloat16, False))
+    assert costs.fused_bytes(np.array([100, 10**6])).tolist() == [100 * 32_000 * 2, 2**31 + 32_000 * 4096 * 4]
 
 
 def test_packing_keeps_every_sample():

@@ -66,12 +66,12 @@ class Costs:
         """The logits, their fp32 log-softmax, and the fp32 gradients of both."""
         return tokens * self.model.vocabulary * (self.training.dtype.itemsize + 12)
 
-    def fused_bytes(self, labels: FloatArray) -> FloatArray:
-        """One chunk of logits, and the fp32 sum of a 16-bit head's gradient."""
+    def fused_bytes(self, labels: FloatArray, by_token: bool = False) -> FloatArray:
+        """One chunk of logits. Several chunks of a summed loss add a 16-bit head's gradient up in fp32."""
         size = self.training.dtype.itemsize
         budget = default_workspace_bytes(torch.device("cpu" if self.training.is_cpu else "cuda"))
-        accumulator = 4 * self.model.head * (size < 4 and self.head_products == 3)
-        return np.minimum(labels * self.model.vocabulary * size, budget) + accumulator
+        logits, has_sum = labels * self.model.vocabulary * size, size < 4 and self.head_products == 3 and not by_token
+        return np.where(logits > budget, budget + 4 * self.model.head * has_sum, logits)
 
     def _saved(self, stack: Stack) -> float:
         values = stack.depth * stack.width + stack.saved / stack.depth if self.training.checkpointing else stack.saved

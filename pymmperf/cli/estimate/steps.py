@@ -122,7 +122,7 @@ class Simulation:
         if "balance_tokens" not in self.skipped:
             if HeadPlan.pays(labels.astype(np.int64), costs.head_products == 3):
                 even = np.full(ranks, labels.mean())
-                fused = Load(even * (per_logit_row + costs.model.head), costs.fused_bytes(even))
+                fused = Load(even * (per_logit_row + costs.model.head), costs.fused_bytes(even, by_token=True))
             variants["balance_tokens"] = by_pieces, self._balanced_decoder(lengths, owners), fused
         return np.array([encoder.work.mean(), documents.mean(), labels.mean() * per_logit_row]), variants
 
