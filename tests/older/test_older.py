@@ -18,8 +18,9 @@ from tests.support.stock_reference import MIXED, assert_follows, assert_same_gra
 from tests.support.stock_trainer import check_trainer, job, make_trainer
 
 RELEASE = f"transformers {transformers.__version__}"
-# The stock InternVL of 4.57 cannot read an inner layer of its encoder.
-NAMES = [name for name in MODELS if not (IS_4 and name == "internvl_inner")]
+# The stock InternVL of 4.57 cannot read an inner layer of its encoder, and its Qwen3-Omni fails on the router's loss.
+NAMES = [name for name in MODELS if not (IS_4 and name in ("internvl_inner", "omni3"))]
+UNFUSED = "gemma3_vl"  # Its forward makes the loss by itself.
 ALONE = [[{"images": 3, "videos": 1, "clips": 2}], [{}]]
 
 
@@ -28,7 +29,7 @@ def test_the_release_is_an_older_one():
 
 
 @pytest.mark.filterwarnings("error:patch_model")
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in NAMES if name != UNFUSED])
 def test_the_fused_loss(name):
     model = tiny(name)
     assert patch_model(model).applied == ("fuse_loss",)
@@ -49,7 +50,7 @@ def test_a_mode_honours_the_keywords_that_the_stock_model_drops(fuse_loss):
 def test_encoders_are_balanced(name):
     model = tiny(name)
     handle = patch_model(model)
-    assert_follows(model, ddp(model), tiny(name), batches_of(name, MIXED[:3]))
+    assert_follows(model, ddp(model), tiny(name), batches_of(name, MIXED[:3]), is_fused=name != UNFUSED)
     assert handle.total.items_moved
 
 
@@ -59,8 +60,9 @@ def test_encoders_are_balanced(name):
 def test_tokens_are_balanced(name):
     model = tiny(name)
     handle = patch_model(model, balance_tokens=True)
-    assert not handle.skipped
-    assert_follows(model, ddp(model), tiny(name), uneven_steps(name, 2))
+    expected = ["fuse_loss"] if name == UNFUSED else ["cut_images"] if IS_4 and name.startswith("glm4v") else []
+    assert list(handle.skipped) == expected
+    assert_follows(model, ddp(model), tiny(name), uneven_steps(name, 2), is_fused=name != UNFUSED)
     assert handle.calls["balance_tokens"] == 3 and handle.tokens.total.bytes_moved
 
 
@@ -71,7 +73,7 @@ def test_context_parallelism(name):
     if not find_model(model).family.context_parallel:
         return  # On no release.
     handle = patch_model(model, cp_group=dist.group.WORLD)
-    assert_follows(model, ddp(model), tiny(name), batches_of(name, ALONE), replica=0)
+    assert_follows(model, ddp(model), tiny(name), batches_of(name, ALONE), replica=0, is_fused=name != UNFUSED)
     assert handle.calls["context_parallel"] == 2
 
 
