@@ -16,6 +16,7 @@ nav:
   - Guides:
       - training-loop.md
       - migration.md
+      - rl.md
       - troubleshooting.md
   - Reference:
       - Public names: api.md
