@@ -17,7 +17,7 @@ QUICK_TESTS = $(addprefix tests/, ops/test_segments.py ops/test_zigzag.py ops/te
 	integrations/transformers/test_patch_model.py integrations/transformers/test_trainer.py \
 	test_training_step.py test_docs.py test_docstrings.py test_package.py)
 
-.PHONY: demo docs test test-quick test-ascend test-cuda test-older test-megatron test-stacks test-pretrained test-sanitized test-installs test-aarch64 soak bench lint format native
+.PHONY: demo docs test test-quick test-ascend test-cuda test-older test-megatron test-stacks test-pretrained test-sanitized test-installs test-aarch64 soak bench bench-trl lint format native
 
 demo: native
 	$(BIN)/python examples/train_vlm.py $(ARGS)
@@ -67,6 +67,9 @@ soak: $(VENV)/dev-installed native
 
 bench: native
 	$(BIN)/python -m bench $(ARGS)
+
+bench-trl: $(VENV)/stack-trl-1.20-installed native
+	PYTHONPATH=$(abspath $(VENV))/stack-trl-1.20-site $(BIN)/python -m bench.trl_step $(or $(ARGS),sft)
 
 docs: $(VENV)/docs-installed
 	$(BIN)/mkdocs build --strict $(ARGS)

@@ -15,6 +15,7 @@ nav:
       - predicting.md
   - Guides:
       - training-loop.md
+      - trainers.md
       - migration.md
       - rl.md
       - troubleshooting.md

@@ -13,6 +13,7 @@ from pymmperf.layouts.config import read_layouts
 from tests.support import tiny_qwen
 from tests.support.helpers import ROOT
 from tests.support.ranks import on_ranks
+from tests.support.stock_trainer import job
 from tests.support.training import assert_same_gradients
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -49,6 +50,13 @@ def test_on_four_ranks():
     names = {}
     exec(examples("transformers.md", True), names)
     assert all(parameter.grad is not None for parameter in names["model"].parameters())
+
+
+@on_ranks(4)
+def test_the_trainers_example():
+    with job() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        exec(examples("trainers.md", True), {})
 
 
 @on_ranks(2)

@@ -110,10 +110,10 @@ def saved_run(checkpoint):
     return load_file(checkpoint / "model.safetensors"), logs
 
 
-def assert_same_run(found, expected, start, metrics):
+def assert_same_run(found, expected, start, metrics, trained=("visual", "lm_head")):
     """Each run is its weights and its log. `start` holds the weights before, and the log must have `metrics`."""
     torch.testing.assert_close(found[0], expected[0], rtol=0, atol=2e-6)
-    for part in ("visual", "lm_head"):
+    for part in trained:
         assert max((x - start[name]).abs().max() for name, x in expected[0].items() if part in name) > 1e-4
     assert set(metrics) <= {name for entry in expected[1] for name in entry}
     for own, stock in zip(found[1], expected[1], strict=True):

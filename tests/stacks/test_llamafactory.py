@@ -23,4 +23,5 @@ def test_three_steps_of_sft_give_the_stock_weights_and_metrics(tmp_path):
 
     runs = (saved_run(tmp_path / name / "checkpoint-3") for name in ("patched", "stock"))
     assert_same_run(*runs, load_file(tmp_path / "model/model.safetensors"), ["loss", "grad_norm", "eval_loss"])
-    assert calls == {"balance_encoder": 6, "fuse_loss": 6 + 6, "balance_tokens": 6}  # Evaluation is fused too.
+    # Evaluation is fused too. It runs at the third step, and again at the end.
+    assert calls == {"balance_encoder": 6, "fuse_loss": 6 + 2 * 6, "balance_tokens": 6}

@@ -22,4 +22,4 @@ def test_three_steps_of_sft_give_the_stock_weights_and_metrics(tmp_path):
     runs = (saved_run(tmp_path / name / "checkpoint-3") for name in ("patched", "stock"))
     start = load_file(tmp_path / "model/model.safetensors")
     assert_same_run(*runs, start, ["loss", "grad_norm", "token_acc", "eval_loss", "eval_token_acc"])
-    assert calls == {"balance_encoder": 6, "balance_tokens": 6}
+    assert calls == {"balance_encoder": 6, "fuse_loss": 6 + 2, "balance_tokens": 6}  # Evaluation is fused too.

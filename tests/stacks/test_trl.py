@@ -22,14 +22,19 @@ METRICS = {
     "dpo": ("loss", "entropy", "rewards/margins", "logps/chosen", "logits/chosen", "mean_token_accuracy"),
     "grpo": ("loss", "entropy", "reward", "kl"),
 }
-METRICS["lora"] = METRICS["step mean"] = METRICS["sft"]
+METRICS["lora dpo"] = METRICS["dpo"]
+# Beside the six micro-batches: evaluation, or the reference's passes with the adapters turned off.
+FUSED_CALLS = {"sft": 6 + 2, "dpo": 6, "grpo": 6, "lora dpo": 6 + 6}
 
 
 def dataset(kind, count=SAMPLES):
+    """TRL's GRPO cannot mix prompts with and without images, so it gets the odd seeds, which have one or two."""
     rows = []
-    for images, question, *answers in map(conversation, range(count)):
+    for images, question, *answers in map(conversation, range(1, 2 * count, 2) if kind == "grpo" else range(count)):
         chosen, rejected = ([{"role": "assistant", "content": answer}] for answer in answers)
-        own = {"dpo": {"chosen": chosen, "rejected": rejected}, "grpo": {}}.get(kind, {"completion": chosen})
+        own = {"dpo": {"chosen": chosen, "rejected": rejected}, "grpo": {}}.get(
+            kind.split()[-1], {"completion": chosen}
+        )
         rows.append({"images": images, "prompt": [{"role": "user", "content": question}], **own})
     return Dataset.from_list(rows).cast_column("images", List(Image()))
 
@@ -54,16 +59,18 @@ def train(kind, order=None, **options):
         }
         common |= {"model": model, "callbacks": callbacks}
         arguments = {**ARGUMENTS, "output_dir": folder, "save_strategy": "no", "ddp_find_unused_parameters": True}
-        if kind == "dpo":
-            trainer = DPOTrainer(args=DPOConfig(**arguments), **common)
+        if kind.endswith("dpo"):
+            torch.manual_seed(0)
+            lora = LoraConfig(r=2, target_modules=["qkv", "v_proj"], init_lora_weights=False)
+            trainer = DPOTrainer(args=DPOConfig(**arguments), peft_config=lora if "lora" in kind else None, **common)
         elif kind == "grpo":
             sampling = {"suppress_tokens": [256 + index for index in range(3, len(SPECIAL))]}
             arguments |= {"num_generations": 2, "max_completion_length": 6, "beta": 0.1, "generation_kwargs": sampling}
+            arguments |= {"temperature": 0.7, "steps_per_generation": 1}
+            common["processing_class"].tokenizer.padding_side = "left"
             trainer = GRPOTrainer(args=GRPOConfig(**arguments), reward_funcs=reward, **common)
         else:
-            torch.manual_seed(0)
-            lora = LoraConfig(r=2, target_modules=["qkv", "v_proj"], modules_to_save=["lm_head"])
-            common |= {"eval_dataset": dataset(kind, 8), "peft_config": lora if kind == "lora" else None}
+            common["eval_dataset"] = dataset(kind, 8)
             trainer = SFTTrainer(args=SFTConfig(**arguments, eval_strategy="steps", eval_steps=3), **common)
             trainer.model_accepts_loss_kwargs |= kind == "step mean"
         if order in ("after", "with trainer"):
@@ -82,14 +89,21 @@ stock_run = cache(train)
     [
         *(("sft", order) for order in ("before", "after", "with trainer", "callback")),
         *((kind, order) for kind in ("dpo", "grpo") for order in ("before", "callback")),
-        ("lora", "callback"),
+        ("lora dpo", "callback"),
     ],
 )
 @free_exchanges()
 def test_three_steps_give_the_stock_weights_and_metrics(kind, order):
-    run, start, handle = train(kind, order, balance_tokens=True)
-    assert_same_run(run, stock_run(kind)[0], start, METRICS[kind])
-    assert handle.calls["balance_encoder"] == handle.calls["balance_tokens"] == 6
+    run, start, handle = train(kind, order, balance_tokens=True, share_prefixes=kind != "sft")
+    assert_same_run(
+        run, stock_run(kind)[0], start, METRICS[kind], ["visual", "v_proj" if "lora" in kind else "lm_head"]
+    )
+    assert handle.calls["balance_encoder"] == handle.calls["balance_tokens"] == (12 if "lora" in kind else 6)
+    assert handle.calls["fuse_loss"] == FUSED_CALLS[kind]
+    if kind != "sft":
+        assert handle.shared.total.items and handle.shared.total.tokens
+    if kind in ("dpo", "grpo") and order == "callback":
+        assert set(handle.reference.calls.values()) == {6} and len(handle.reference.calls) == 4
     assert handle.total.items_moved and handle.tokens.total.items_moved
 
 

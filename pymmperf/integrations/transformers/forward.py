@@ -9,6 +9,7 @@ from torch import nn
 
 from pymmperf._utils.overrides import Override
 from pymmperf._utils.versions import ORIGINAL_FORWARD
+from pymmperf.integrations.transformers.trl_head import without_head
 
 
 class Forward:
@@ -90,7 +91,7 @@ class PartForward:
 
 
 def runs_forward_of(model: Any, stock_class: Any) -> bool:
-    unwrapped = vars(model).get(ORIGINAL_FORWARD, model.forward)
+    unwrapped = without_head(vars(model).get(ORIGINAL_FORWARD, model.forward))
     while isinstance(unwrapped, Forward):
-        unwrapped = unwrapped.__wrapped__  # An earlier patch, which a wrapper has kept in place.
+        unwrapped = without_head(unwrapped.__wrapped__)  # An earlier patch, which a wrapper has kept in place.
     return getattr(unwrapped, "__func__", None) is stock_class.forward

@@ -15,7 +15,7 @@ from pymmperf.balance.encoder.arguments import innermost_module, positional_name
 from pymmperf.balance.report import BalanceReport, Reporting
 from pymmperf.balance.tokens.report import SharingReports, TokenReports
 from pymmperf.distributed.groups import SOLO
-from pymmperf.integrations.transformers import stacks
+from pymmperf.integrations.transformers import stacks, trl_head
 from pymmperf.integrations.transformers.attention import route_attention
 from pymmperf.integrations.transformers.call import KEYWORD, Features, ModelCall
 from pymmperf.integrations.transformers.context_parallel import ShardedDecoder
@@ -31,6 +31,7 @@ from pymmperf.integrations.transformers.loss import (
 from pymmperf.integrations.transformers.outputs import explain_missing_logits
 from pymmperf.integrations.transformers.packed_decoder import PackedDecoder, route_recurrent_modules
 from pymmperf.integrations.transformers.per_token import PerTokenLoss, Request, pop_request
+from pymmperf.integrations.transformers.readers import ReaderLoss, Reading, find_reading
 from pymmperf.integrations.transformers.registry import find_model
 from pymmperf.integrations.transformers.samples import sample_options
 from pymmperf.integrations.transformers.sharing import is_decoding, may_want_cache
@@ -49,8 +50,12 @@ _FEATURES = (
 )
 
 
+def is_patched(model: Any) -> bool:
+    return _HANDLE in vars(model)
+
+
 def remove_patch(model: Any) -> None:
-    if _HANDLE in vars(model):
+    if is_patched(model):
         vars(model)[_HANDLE].remove()
 
 
@@ -75,6 +80,7 @@ class PatchHandle:
         features: Features,
         trainer: Any,
         samples: Mapping[str, Any] | None = None,
+        patch_reference: Callable[[nn.Module], "PatchHandle | None"] | None = None,
     ) -> None:
         self.__setstate__({})
         self._model, self._features = model, features
@@ -95,6 +101,7 @@ class PatchHandle:
                 SOLO if features.ranks is None else features.ranks.all,
                 None if samples is None else {**samples, "patch": self},
                 self._balances_call if features.encoders is not None and len(family.towers) == 1 else None,
+                patch_reference,
             )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -174,6 +181,11 @@ class PatchHandle:
         """What `balance_samples` gained under the trainer: `samples.last` in the latest step, and `samples.total`."""
         return self._trainer_patch or Reporting()
 
+    @property
+    def reference(self) -> "PatchHandle | None":
+        """The patch of the trainer's `ref_model`, from the first step on."""
+        return None if self._trainer_patch is None else self._trainer_patch.reference
+
     def sample_options(self, pack: bool = False) -> dict[str, Any]:
         """Return the token ids, costs and positions that `balance_samples(..., patch=handle)` takes from the model."""
         family = find_model(self._model).family or ModelFamily()
@@ -221,9 +233,35 @@ class PatchHandle:
 
     def _find_caller(self) -> stacks.Caller | None:
         """Ask at each call, so that it does not matter when the trainer was made, nor which is the latest."""
-        if torch.compiler.is_compiling() or not self._features.fuses or (caller := stacks.calling_trainer()) is None:
+        if torch.compiler.is_compiling() or (caller := stacks.calling_trainer()) is None:
             return None
-        return caller if stacks.trains(caller.trainer, self._model) else None
+        return caller if stacks.runs(caller.trainer, self._model) else None
+
+    def _scores_together(self, caller: stacks.Caller) -> bool:
+        """Whether all ranks make this call of a known trainer. They must if it is to work with sharded weights."""
+        is_step, features = self._model.training and torch.is_grad_enabled(), self._features
+        return is_step or features.parallel_evaluation or (caller.is_in_step and features.tokens is not None)
+
+    def _find_reading(self, caller: stacks.Caller | None, args: Any, kwargs: dict[str, Any]) -> Reading | None:
+        if caller is None or caller.reader is None or args or not (caller.is_in_step or caller.needs_only_loss):
+            return None
+        if self._is_paused or "context_parallel" in self.applied or not self._can_fuse(caller, gets_scores=True):
+            return None
+        return find_reading(caller.reader, kwargs, self._features.loss.mode is not None)
+
+    def _reader_forward(
+        self, reading: Reading, caller: stacks.Caller, denominator: Any, stock: Callable[..., Any], kwargs: Any
+    ) -> Any:
+        """The trainer expects logits, and gets the scores that it would take from them."""
+        model, features, inputs = self._model, self._features, kwargs | {"labels": reading.labels}
+        if reading.request.return_log_probs:  # These labels span the whole rows.
+            inputs.pop("logits_to_keep", None)
+        ranks = features.ranks if self._scores_together(caller) else None
+        loss = ReaderLoss(
+            reading, model, inputs, features.loss, denominator, SOLO if ranks is None else ranks.all, True
+        )
+        call = ModelCall(model, self._family, features, inputs, ranks, True)
+        return self._run_with_loss(call, loss, stock, [], (), inputs)
 
     def _forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._overrides:  # A wrapper added after the patch may still call it once it is removed.
@@ -231,7 +269,12 @@ class PatchHandle:
         model, features, denominator = self._model, self._features, kwargs.pop(DENOMINATOR, None)
         if (request := pop_request(kwargs)) is not None:
             return self._per_token_forward(request, denominator, stock, args, kwargs)
+        if kwargs.get(trl_head.KEYWORD):  # TRL's forward lies inside this one, and goes on to the base model.
+            check_not_dropped(model, denominator)
+            return stock(*args, **kwargs)
         caller = self._find_caller()
+        if (reading := self._find_reading(caller, args, kwargs)) is not None and caller is not None:
+            return self._reader_forward(reading, caller, denominator, stock, kwargs)
         may_fuse = model.training or self._needs_only_loss or (caller is not None and caller.needs_only_loss)
         if self._is_paused or not (may_fuse or features.parallel_evaluation or features.sharing):
             check_not_dropped(model, denominator)
@@ -291,6 +334,9 @@ class PatchHandle:
         if self._call is None and carried is not None and part.is_base:  # Checkpointing is repeating the call.
             with Override(self, "_call", carried):
                 return carried.run(forward, args, kwargs)
+        caller = self._find_caller() if call is None and part.is_base and not self._is_paused else None
+        if caller is not None and caller.has_trl_head:
+            return self._base_forward(forward, part.module, args, kwargs, caller)
         is_step = (part.module if part.is_base else self._model).training and torch.is_grad_enabled()
         if call is None and is_step and not self._is_paused:
             if part.is_base:
@@ -306,20 +352,37 @@ class PatchHandle:
                 return self._run(call, forward, names, args, kwargs, {})
         return forward(*args, **kwargs)
 
-    def _base_forward(self, forward: Callable[..., Any], base: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        """A trainer has gone round the model's `forward`, and makes the loss itself."""
+    def _base_forward(
+        self,
+        forward: Callable[..., Any],
+        base: nn.Module,
+        args: Any,
+        kwargs: dict[str, Any],
+        trl: stacks.Caller | None = None,
+    ) -> Any:
+        """A trainer has gone round the model's `forward`, and makes the loss itself: with its own head, if `trl`."""
         names = positional_names(type(base).forward)[1 : len(args) + 1]
         inputs = {**dict(zip(names, args, strict=False)), **kwargs}
         cause = f"a training call that goes straight to the base model, {type(base).__name__}"
         if not self._covers_encoders:
             self._warn_once(f"does not apply balance_encoder to {cause}, which lacks the encoders")
-        ranks = self._features.ranks if self._covers_encoders else None
+        ranks = self._features.ranks if self._covers_encoders and (trl is None or self._scores_together(trl)) else None
         call = ModelCall(self._model, self._family, self._features, inputs, ranks, True)
         denominator = inputs.get(DENOMINATOR)
         # Only a denominator matters here, and is refused: whoever gives one no longer divides the loss.
         call.plan(CallLoss(self._model, {}, self._features.loss, denominator, SOLO, False))
-        self._warn_of_no_loss(f"{cause}. The caller makes the loss itself")
-        return self._run(call, forward, names, args, kwargs, {})
+        fuses = trl is not None and self._features.fuses and trl_head.has_known_kernel()
+        if (not fuses or self._features.loss.mode is not None) and torch.is_grad_enabled():
+            self._warn_of_no_loss(f"{cause}. The caller makes the loss itself", fuses)
+        output = self._run(call, forward, names, args, kwargs, {})
+        if fuses:
+            trl_head.NextKernel(self._features.loss.workspace_bytes, self._note_trl_head)
+        return output
+
+    def _note_trl_head(self, why_not_fused: str | None) -> None:
+        self._count(fuse_loss=why_not_fused is None)
+        if why_not_fused is not None:
+            self._warn_once(f"leaves the loss to TRL's own kernel, since {why_not_fused}")
 
     def _shares(self, inputs: dict[str, Any], is_planned: bool) -> bool:
         """Outside a step, sharing must leave alone the calls whose cache may be used."""
@@ -390,13 +453,13 @@ class PatchHandle:
         self._count(balance_encoder=is_balanced, context_parallel=isinstance(call.decoder, ShardedDecoder))
         return output
 
-    def _can_fuse(self, caller: stacks.Caller | None) -> bool:
+    def _can_fuse(self, caller: stacks.Caller | None, gets_scores: bool = False) -> bool:
         """Ask at each call, since adapters and hooks may have come after the patch."""
         if not self._features.fuses:
             return False
         reason = None
         if caller is not None and not (self._features.always_fuses and self._model.training):
-            reason = stacks.why_not_fused_under(caller.trainer)
+            reason = stacks.why_not_fused_under(caller.trainer, gets_scores)
         if (reason := reason or why_not_fused(self._model, self._has_stock_forward)) is not None:
             self._warn_once(f"leaves the loss unfused: {reason}")
         return reason is None
@@ -406,9 +469,11 @@ class PatchHandle:
             if ran and not is_recomputing():
                 self._counts[_FEATURES.index(name)] += 1
 
-    def _warn_of_no_loss(self, call: str) -> None:
+    def _warn_of_no_loss(self, call: str, fuses: bool = False) -> None:
         mode = self._features.loss.mode
-        names = [f"loss_mode={mode!r}"] * (mode is not None) + ["fuse_loss"] * ("fuse_loss" in self.applied)
+        names = [f"loss_mode={mode!r}"] * (mode is not None) + ["fuse_loss"] * (
+            "fuse_loss" in self.applied and not fuses
+        )
         if names:
             self._warn_once(f"does not apply {' or '.join(names)} to {call}")
 

@@ -5,10 +5,10 @@ import sys
 from functools import cache
 from typing import Any
 
-MESSAGE = (
-    "pymmperf has fused the loss, so this call's logits are None. If your code needs them, pass fuse_loss=False to "
-    "patch_model or PatchCallback, or --no-fuse-loss to pymmperf run."
+ADVICE = (
+    "If your code needs them, pass fuse_loss=False to patch_model or PatchCallback, or --no-fuse-loss to pymmperf run."
 )
+MESSAGE = f"pymmperf has fused the loss, so this call's logits are None. {ADVICE}"
 # These walk over every field of an output.
 _PLUMBING = ("torch.", "accelerate.", "deepspeed.", "peft.", "transformers.utils.", "dataclasses", "copy")
 
@@ -26,10 +26,10 @@ class _WithoutLogits:
         found = dict(self.items()).get(key, default)
         return _explained(found) if key == "logits" else found
 
-    def __getitem__(self: Any, key: Any) -> Any:
-        if key == "logits" and key not in self:
+    def __getitem__(self, key: Any) -> Any:
+        if key == "logits" and key not in self:  # type: ignore[operator]
             raise KeyError(MESSAGE)
-        return type(self).__bases__[1].__getitem__(self, key)
+        return super().__getitem__(key)  # type: ignore[misc]
 
     def __reduce__(self: Any) -> tuple[Any, ...]:
         return _make, (type(self).__bases__[1], dict(self.items()))
@@ -58,4 +58,7 @@ def _explaining(stock: type) -> type:
 
 def explain_missing_logits(output: Any) -> Any:
     """Return a model's output as a subclass that logs `MESSAGE` the first time that its logits are read."""
-    return output if isinstance(output, tuple) else _explaining(type(output))(**output)
+    if isinstance(output, tuple) or isinstance(getattr(type(output), "logits", None), property):
+        return output  # A `ScoredOutput` explains itself.
+    stock: type = type(output)
+    return _explaining(stock)(**output)

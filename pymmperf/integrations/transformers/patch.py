@@ -16,7 +16,7 @@ from pymmperf.integrations.transformers.call import Features
 from pymmperf.integrations.transformers.encoders import EncoderCallSync
 from pymmperf.integrations.transformers.family import ModelFamily
 from pymmperf.integrations.transformers.forward import runs_forward_of
-from pymmperf.integrations.transformers.handle import PatchHandle, remove_patch
+from pymmperf.integrations.transformers.handle import PatchHandle, is_patched, remove_patch
 from pymmperf.integrations.transformers.loss import LossOptions, warn_bypassed, why_not_fused
 from pymmperf.integrations.transformers.probe import why_not_fused_by_trial
 from pymmperf.integrations.transformers.ranks import Ranks
@@ -85,7 +85,7 @@ def patch_model(
         loss_mode: a mode of `causal_lm_loss`; None normalises as the stock model does. With a mode, a training call
             takes the keyword `loss_denominator`, for gradient accumulation.
         trainer: the model's `transformers.Trainer`, which then applies `loss_mode` and `balance_samples` to each whole
-            optimiser step. `PatchCallback` passes it for you.
+            optimiser step. Its `ref_model`, if it has one, is patched too. `PatchCallback` passes it for you.
         parallel_evaluation: evaluation calls with labels are balanced and context-parallel too, so all ranks must
             make them together. FSDP2 needs that to evaluate batches whose modalities differ between ranks.
         parallel_encoder_calls: calls of an encoder from outside the model are balanced too while the model trains,
@@ -232,7 +232,24 @@ def patch_model(
         always_fuses=fuse_loss == "always",
         sharing=sharing,
     )
-    handle = PatchHandle(target, stock_class, family, features, trainer, samples)
+
+    def patch_reference(reference: nn.Module) -> PatchHandle | None:
+        """Only `balance_tokens` lets its calls communicate. A patch of the user's own is left alone."""
+        found = next((each for each in reference.modules() if isinstance(each, stock_class)), None)
+        if found is None or is_patched(found) or cp_group is not None or not family.trust_head:
+            return None
+        return patch_model(
+            found,
+            dp_group=dp_group,
+            balance_encoder=balances and tokens is not None,
+            balance_tokens=tokens is not None,
+            share_prefixes=sharing is not None,
+            fuse_loss=fuses,
+            parallel_evaluation=parallel_evaluation and tokens is not None,
+            workspace_bytes=workspace_bytes,
+        )
+
+    handle = PatchHandle(target, stock_class, family, features, trainer, samples, patch_reference)
     if loss_mode == "token_mean" and trainer is None:
         correct_label_counts()
     if is_surprise:

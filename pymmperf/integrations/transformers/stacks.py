@@ -4,49 +4,103 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-_ENTRIES = ("__init__", "train", "evaluate", "predict", "prediction_step")
+from torch import nn
+
+from pymmperf.integrations.transformers import trl_head
+
+_ENTRIES = ("__init__", "train", "evaluation_loop", "prediction_step")
 _LLAMA_FACTORY_SFT = "llamafactory.train.sft.trainer"
 # Their `compute_loss` takes each row as a sample of its own, which that of DPO, say, does not.
 _SUPERVISED = ("transformers.trainer", "trl.trainer.sft_trainer", _LLAMA_FACTORY_SFT, "swift.trainers.seq2seq_trainer")
+
+
+READERS = {
+    ("trl.trainer.sft_trainer", "compute_loss"): "sft",
+    ("trl.trainer.dpo_trainer", "_compute_loss"): "dpo",
+    ("trl.trainer.grpo_trainer", "_get_per_token_logps_and_entropies"): "grpo",
+    ("swift.trainers.seq2seq_trainer", "compute_loss"): "accuracy",
+}
+"""The methods that `readers.py` can serve without logits, by module and name."""
+_READING_MODULES = {module for module, _ in READERS} | {"swift.trainers.mixin"}
+# No inspection can tell what a method does with the logits, so this goes by the releases that are tested.
+_READING_RELEASES = {"trl": "0.29.", "swift": "4.6."}
 
 
 class Caller(NamedTuple):
     trainer: Any
     needs_only_loss: bool
     """It is evaluating, and will drop the logits."""
+    is_in_step: bool
+    """All ranks are in `training_step`."""
+    reader: FrameType | None
+    """The frame of the method in `READERS` that makes the call."""
+    has_trl_head: bool
+    """The call is the one of the base model that TRL's own head makes."""
 
 
 def calling_trainer() -> Caller | None:
     """Find the Trainer on the call stack, since it tells neither its callbacks nor its model who it is."""
     frame: Any = sys._getframe(1) if "transformers.trainer" in sys.modules else None
+    reader, is_in_step, has_trl_head = None, False, False
     while frame is not None:
-        if frame.f_code.co_name in _ENTRIES and frame.f_globals.get("__name__") == "transformers.trainer":
-            return Caller(frame.f_locals["self"], bool(frame.f_locals.get("prediction_loss_only")))
+        place = module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if module == "transformers.trainer" and name in _ENTRIES:
+            needs_only_loss = bool(frame.f_locals.get("prediction_loss_only"))
+            return Caller(frame.f_locals["self"], needs_only_loss, is_in_step, reader, has_trl_head)
+        is_in_step = is_in_step or name == "training_step"
+        if reader is None and place in READERS and _is_served(module):
+            reader = frame
+        elif place == (trl_head.MODULE, trl_head.FORWARD):
+            has_trl_head = bool(frame.f_locals.get(trl_head.KEYWORD))
         frame = frame.f_back
     return None
+
+
+def _is_served(module: str) -> bool:
+    package = module.partition(".")[0]
+    return module in _READING_MODULES and sys.modules[package].__version__.startswith(_READING_RELEASES[package])
 
 
 def trains(trainer: Any, model: Any) -> bool:
     return any(module is model for module in trainer.model.modules())
 
 
-def why_not_fused_under(trainer: Any) -> str | None:
-    """Why the trainer needs more from a training call than the model's loss; None if it does not."""
-    if has_own_head(trainer):
+def reference_of(trainer: Any) -> nn.Module | None:
+    """The frozen model that a preference or RL trainer compares with, unless it turns its adapters off for that."""
+    found = getattr(trainer, "ref_model", None)
+    return found if isinstance(found, nn.Module) and found is not trainer.model else None
+
+
+def runs(trainer: Any, model: Any) -> bool:
+    reference = reference_of(trainer)
+    return trains(trainer, model) or (reference is not None and any(each is model for each in reference.modules()))
+
+
+def why_not_fused_under(trainer: Any, gets_scores: bool = True) -> str | None:
+    """Why the trainer needs the logits of a call; None if it does not. `gets_scores` is for the `READERS`."""
+    if has_own_head(trainer) and not trl_head.has_known_kernel():
         return f"{type(trainer).__name__} makes the loss with a fused head of its own"
-    if trainer.label_smoother is not None or trainer.compute_loss_func is not None:
+    # GRPO only sets a `compute_loss_func` to keep the Trainer from scaling its loss.
+    if trainer.label_smoother is not None or callable(trainer.compute_loss_func):
         return "with label smoothing or a compute_loss_func, the trainer makes the loss from the logits"
-    if "logits" in _names_in_step(type(trainer)) or "logits" in _names_in(vars(trainer).get("compute_loss")):
+    if has_own_head(trainer):
+        return None
+    needs_more = getattr(trainer, "use_weighting", False) or "sft" in getattr(trainer, "loss_types", ())  # Of DPO.
+    gets_scores = gets_scores and not needs_more and not trainer.args.use_liger_kernel
+    readers = [module for module, name in _names_in_step(type(trainer)) if name == "logits"]
+    is_read = not all(gets_scores and _is_served(module) for module in readers)
+    own = vars(trainer).get("compute_loss"), getattr(getattr(trainer, "template", None), "compute_sft_loss", None)
+    if is_read or any("logits" in _names_in(method) for method in own):
         return f"the training step of {type(trainer).__name__} reads the logits"
     return None
 
 
 def has_own_head(trainer: Any) -> bool:
     """TRL 1.20 asks for its head with this keyword."""
-    return "fused_lm_head" in _names_in_step(type(trainer))
+    return trl_head.MODULE in sys.modules and any(x == trl_head.KEYWORD for _, x in _names_in_step(type(trainer)))
 
 
 def is_swift(trainer: Any) -> bool:
@@ -69,16 +123,17 @@ def encodes_as_stock(template: Any) -> bool:
 
 
 @cache
-def _names_in_step(kind: type) -> frozenset[str]:
-    """The attributes and strings in the subclasses' methods that a training step can reach."""
+def _names_in_step(kind: type) -> frozenset[tuple[str, str]]:
+    """The attributes and strings in the subclasses' methods that a training step can reach, each with its module."""
     # LLaMA-Factory reads logits there only if it has a `compute_loss_func`.
     skipped = ("transformers.", "builtins", _LLAMA_FACTORY_SFT)
     subclasses = [each for each in kind.__mro__ if not each.__module__.startswith(skipped)]
-    found, waiting = set(), {"training_step", "compute_loss"}
+    found: set[tuple[str, str]] = set()
+    seen, waiting = set(), {"training_step", "compute_loss"}
     while waiting:
-        found |= waiting
-        methods = [vars(each).get(name) for each in subclasses for name in waiting]
-        waiting = {name for method in methods for name in _names_in(method)} - found
+        seen |= waiting
+        found |= {(x.__module__, name) for x in subclasses for own in waiting for name in _names_in(vars(x).get(own))}
+        waiting = {name for _, name in found} - seen
     return frozenset(found)
 
 

@@ -94,10 +94,13 @@ class TrainerPatch(Reporting):
         dp_group: GroupLike,
         samples: Mapping[str, Any] | None,
         balances_call: Callable[[nn.Module], bool] | None,
+        patch_reference: Callable[[nn.Module], Any] | None,
     ) -> None:
         """`balances_call` says whether a call of that module is about to have its encoders balanced."""
         self._trainer, self._mode, self._group = trainer, mode, dp_group
-        get_batches = partial(_checking_steps, trainer.get_batch_samples)
+        self._patch_reference = patch_reference
+        self.reference: Any = None
+        get_batches = partial(self._stock_batches, trainer.get_batch_samples)
         if samples is not None:
             get_batches = partial(self._balanced, get_batches, samples)
         if mode is not None:
@@ -112,6 +115,13 @@ class TrainerPatch(Reporting):
             self._overrides.append(
                 Override(trainer.template, "_post_encode", _LeftToModel(trainer.template._post_encode, balances_call))
             )
+
+    def _stock_batches(self, get_batches: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The reference model is patched at the first step, since TRL makes it after it has told its callbacks."""
+        patch, self._patch_reference = self._patch_reference, None
+        if patch is not None and (reference := stacks.reference_of(self._trainer)) is not None:
+            self.reference = patch(reference)
+        return _checking_steps(get_batches, *args, **kwargs)
 
     def _balanced(
         self,
@@ -156,6 +166,8 @@ class TrainerPatch(Reporting):
     def undo(self) -> None:
         while self._overrides:
             self._overrides.pop().undo()
+        if self.reference is not None:
+            self.reference.remove()
 
 
 def _no_patch() -> None:
