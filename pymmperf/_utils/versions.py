@@ -246,6 +246,13 @@ def base_model_of(model: Any) -> Any:
     return inner if model.base_model_prefix == "" and hasattr(inner, "base_model_prefix") else model.base_model
 
 
+def makes_loss_in_forward(stock_class: Any) -> bool:
+    """Whether it is the multimodal Gemma 3 of a release whose `forward` has the cross-entropy written out."""
+    forward = inspect.unwrap(stock_class.forward)
+    is_gemma3 = getattr(forward, "__qualname__", None) == "Gemma3ForConditionalGeneration.forward"
+    return is_gemma3 and "loss_function" not in forward.__code__.co_names
+
+
 def takes_return_dict(method: Callable[..., Any]) -> bool:
     """In 4.57, a stock `get_*_features` hands unknown keywords to its encoder, which the model's own call does not."""
     is_bare = getattr(method, "__module__", "").startswith("transformers.") and not hasattr(method, "__wrapped__")

@@ -12,15 +12,24 @@ from pymmperf.integrations.transformers.registry import find_model
 from pymmperf.loss.modes import MODES
 from tests.support.batch_kinds import BATCHES, PACKED
 from tests.support.padded_batches import collate, free_exchanges, uneven_steps
+from tests.support.per_token import EVERYTHING, assert_same_scores, preference_loss, stock_scores
 from tests.support.ranks import on_ranks
-from tests.support.stock_models import IS_4, MODELS, MULTIMODAL, QWEN_VL, make_batch, shard_by_block, tiny
+from tests.support.stock_models import (
+    ADAPTED_HEADS,
+    IS_4,
+    MODELS,
+    MULTIMODAL,
+    QWEN_VL,
+    make_batch,
+    shard_by_block,
+    tiny,
+)
 from tests.support.stock_reference import MIXED, assert_follows, assert_same_gradients, batches_of, ddp
 from tests.support.stock_trainer import check_trainer, job, make_trainer
 
 RELEASE = f"transformers {transformers.__version__}"
 # The stock InternVL of 4.57 cannot read an inner layer of its encoder, and its Qwen3-Omni fails on the router's loss.
 NAMES = [name for name in MODELS if not (IS_4 and name in ("internvl_inner", "omni3"))]
-UNFUSED = "gemma3_vl"  # Its forward makes the loss by itself.
 ALONE = [[{"images": 3, "videos": 1, "clips": 2}], [{}]]
 
 
@@ -29,7 +38,7 @@ def test_the_release_is_an_older_one():
 
 
 @pytest.mark.filterwarnings("error:patch_model")
-@pytest.mark.parametrize("name", [name for name in NAMES if name != UNFUSED])
+@pytest.mark.parametrize("name", NAMES)
 def test_the_fused_loss(name):
     model = tiny(name)
     assert patch_model(model).applied == ("fuse_loss",)
@@ -45,12 +54,32 @@ def test_a_mode_honours_the_keywords_that_the_stock_model_drops(fuse_loss):
     torch.testing.assert_close(model(**batch, shift_labels=targets, num_items_in_batch=20).loss, expected)
 
 
+@pytest.mark.parametrize("options", [{}, {"loss_mode": "micro_batch_mean", "fuse_loss": False}])
+def test_gemma_3_still_leaves_out_labels_at_padding(options):
+    model, batch = tiny("gemma3_vl"), collate([make_batch("gemma3_vl", 0, images=1), make_batch("gemma3_vl", 1)])
+    batch["labels"] = batch["labels"].masked_fill(batch["attention_mask"] == 0, 7)
+    patch_model(model, **options)
+    assert_follows(model, model, tiny("gemma3_vl"), [[batch]], replica=0, is_fused=not options)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "omni", "gemma3_vl", "llava"])
+def test_log_probabilities_under_adapters_on_the_head(name):
+    model, stock = (ADAPTED_HEADS["lora"](tiny(name, tie_word_embeddings=False)) for _ in range(2))
+    batch = uneven_steps(name, 1)[1][0] | EVERYTHING
+    patch_model(model, balance_tokens=True)
+    output, expected = model(**batch), stock_scores(stock, **batch)
+    (preference_loss(output) + preference_loss(expected)).backward()
+    assert output.logits is None
+    assert_same_scores(output, expected)
+    assert_same_gradients(model, stock, 2e-4)
+
+
 @on_ranks(2)
 @pytest.mark.parametrize("name", [name for name in MULTIMODAL if name in NAMES])
 def test_encoders_are_balanced(name):
     model = tiny(name)
     handle = patch_model(model)
-    assert_follows(model, ddp(model), tiny(name), batches_of(name, MIXED[:3]), is_fused=name != UNFUSED)
+    assert_follows(model, ddp(model), tiny(name), batches_of(name, MIXED[:3]))
     assert handle.total.items_moved
 
 
@@ -60,9 +89,9 @@ def test_encoders_are_balanced(name):
 def test_tokens_are_balanced(name):
     model = tiny(name)
     handle = patch_model(model, balance_tokens=True)
-    expected = ["fuse_loss"] if name == UNFUSED else ["cut_images"] if IS_4 and name.startswith("glm4v") else []
+    expected = ["cut_images"] if IS_4 and name.startswith("glm4v") else []
     assert list(handle.skipped) == expected
-    assert_follows(model, ddp(model), tiny(name), uneven_steps(name, 2), is_fused=name != UNFUSED)
+    assert_follows(model, ddp(model), tiny(name), uneven_steps(name, 2))
     assert handle.calls["balance_tokens"] == 3 and handle.tokens.total.bytes_moved
 
 
@@ -73,7 +102,7 @@ def test_context_parallelism(name):
     if not find_model(model).family.context_parallel:
         return  # On no release.
     handle = patch_model(model, cp_group=dist.group.WORLD)
-    assert_follows(model, ddp(model), tiny(name), batches_of(name, ALONE), replica=0, is_fused=name != UNFUSED)
+    assert_follows(model, ddp(model), tiny(name), batches_of(name, ALONE), replica=0)
     assert handle.calls["context_parallel"] == 2
 
 

@@ -10,14 +10,15 @@ import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from accelerate import DistributedType, PartialState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from pymmperf import patch_model
-from tests.support.padded_batches import free_exchanges, uneven_steps
+from tests.support.padded_batches import collate, free_exchanges, uneven_steps
 from tests.support.per_token import EVERYTHING, assert_same_scores, preference_loss, stock_scores
 from tests.support.ranks import on_ranks
-from tests.support.stock_models import ADAPTED_HEADS, MULTIMODAL, tiny
+from tests.support.stock_models import ADAPTED_HEADS, MODELS, MULTIMODAL, make_batch, tiny
 from tests.support.stock_reference import MIXED, batches_of
 from tests.support.stock_trainer import RATE, assert_trained_as, job, make_trainer, samples_of
 
@@ -38,9 +39,9 @@ def sgd(model):
 
 
 @contextmanager
-def engine_of(model, stage):
+def engine_of(model, stage, **more):
     with job():
-        settings = config(stage) | {"zero_allow_untested_optimizer": True}
+        settings = config(stage) | {"zero_allow_untested_optimizer": True, **more}
         engine, *_ = deepspeed.initialize(model=model, optimizer=sgd(model), config=settings)
         yield engine
 
@@ -95,6 +96,51 @@ def test_balanced_tokens_with_checkpointing(name, stage):
     model.gradient_checkpointing_enable({"use_reentrant": False})
     assert_trains_as(model, stock, stage, uneven_steps(name, 2))
     assert handle.calls["balance_tokens"] == 3 and handle.tokens.total.labels_moved
+
+
+def partitioned(stock):
+    """As `from_pretrained` returns it once `TrainingArguments` has a ZeRO-3 config: with no hooks yet to gather it."""
+    with job(), deepspeed.zero.Init(config_dict_or_path=config(3), dtype=torch.float32):
+        model = type(stock)(stock.config)
+    with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0):
+        model.load_state_dict(stock.state_dict())
+    return model.train()
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "llava_next"])
+@free_exchanges()
+def test_a_model_that_is_partitioned_before_the_patch(name):
+    handle = patch_model(model := partitioned(tiny(name)), balance_tokens=True, share_prefixes=True)
+    steps = [[make_batch(name, 0, images=2, words=30)] * 2, [make_batch(name, 1)]]
+    assert_trains_as(model, tiny(name), 3, [[collate(steps[0]), collate(steps[1])]] * 3)
+    assert not handle.skipped and handle.calls["balance_tokens"] == 3
+    assert bool(handle.shared.total.items) == (dist.get_rank() == 0)
+
+
+@on_ranks(2)
+def test_a_partitioned_model_of_no_family_says_why_it_stays_unfused():
+    stock = transformers.Olmo2ForCausalLM(transformers.Olmo2Config(**MODELS["llama"][1]))
+    with pytest.warns(RuntimeWarning, match="ZeRO-3 has partitioned .* register_family"):
+        assert patch_model(partitioned(stock)).applied == ()
+
+
+@on_ranks(2)
+@free_exchanges()
+def test_bf16_under_zero_3():
+    losses = []
+    for options in ({"balance_tokens": True}, None):
+        model = tiny("qwen2_5_vl")
+        if options is not None:
+            patch_model(model, **options)
+        with engine_of(model, 3, bf16={"enabled": True}) as engine:
+            for _ in range(3):  # The stock model needs an image on every rank.
+                batch = collate([make_batch("qwen2_5_vl", 0, images=1, words=3 + 40 * dist.get_rank())])
+                losses.append(engine(**batch).loss)
+                engine.backward(losses[-1])
+                engine.step()
+    assert losses[2] < 0.9 * losses[0]
+    torch.testing.assert_close(losses[:3], losses[3:], rtol=0.02, atol=0)
 
 
 @on_ranks(2)

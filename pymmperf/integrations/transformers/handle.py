@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 
 from pymmperf._utils.eager import is_recomputing
 from pymmperf._utils.overrides import Override
-from pymmperf._utils.versions import base_model_of, is_inside_ddp_join
+from pymmperf._utils.versions import base_model_of, is_inside_ddp_join, makes_loss_in_forward
 from pymmperf.balance.encoder.arguments import innermost_module, positional_names
 from pymmperf.balance.report import BalanceReport, Reporting
 from pymmperf.balance.tokens.report import SharingReports, TokenReports
@@ -33,6 +34,7 @@ from pymmperf.integrations.transformers.packed_decoder import PackedDecoder, rou
 from pymmperf.integrations.transformers.per_token import PerTokenLoss, Request, pop_request
 from pymmperf.integrations.transformers.readers import ReaderLoss, Reading, find_reading
 from pymmperf.integrations.transformers.registry import find_model
+from pymmperf.integrations.transformers.releases import mask_labels, through_loss_function
 from pymmperf.integrations.transformers.samples import sample_options
 from pymmperf.integrations.transformers.sharing import is_decoding, may_want_cache
 from pymmperf.integrations.transformers.tokens import why_not_cut
@@ -86,6 +88,7 @@ class PatchHandle:
         self._model, self._features = model, features
         self._family = replace(family, towers=(), check=None)  # Without its functions, the model can be pickled.
         self._has_stock_forward = runs_forward_of(model, stock_class)
+        self._makes_own_loss = self._has_stock_forward and makes_loss_in_forward(stock_class)
         self._argument_names = positional_names(type(model).forward)[1:] or positional_names(stock_class.forward)[1:]
         self._overrides: list[Override | Forward] = []
         self._patch_parts(family)
@@ -108,7 +111,7 @@ class PatchHandle:
         """Models that an earlier release has pickled lack the attributes that are set here."""
         self._parts: list[PartForward] = []
         self._call: ModelCall | None = None
-        self._is_paused = self._covers_encoders = self._needs_only_loss = False
+        self._is_paused = self._makes_own_loss = self._covers_encoders = self._needs_only_loss = False
         self._warned: dict[str, None] = {}
         self._counts = torch.zeros(16, dtype=torch.int64, device="cpu")  # Python integers would cause recompilation.
         vars(self).update(state)
@@ -315,6 +318,9 @@ class PatchHandle:
     def _run_with_loss(
         self, call: ModelCall, loss: CallLoss, stock: Callable[..., Any], names: list[str], args: Any, kwargs: Any
     ) -> Any:
+        if self._makes_own_loss and (loss.fuses or loss.mode is not None):
+            mask_labels(call.inputs)
+            stock = partial(through_loss_function, self._model, stock, names)
         with ExitStack() as stack:
             call.plan(loss)
             loss.enter(stack)

@@ -62,6 +62,9 @@ def patch_model(
     call then makes one all-gather of sizes, and for each encoder call in which items move, an all-to-all each way.
     Calls of the base model, `model.model(...)`, are training calls too.
 
+    A call with labels also takes `return_log_probs`, `return_entropy`, `return_metrics` and `temperature`. In any mode,
+    it then returns no logits, but `log_probs`, `entropy`, or `entropy`, `top1` and `mean_logits`, shaped like labels.
+
     Args:
         model: a transformers model with a language-model head, or a wrapper around one.
         dp_group: the ranks that share images. The default is all ranks, or none without torch.distributed. It may

@@ -77,6 +77,11 @@ class _Untouchable(Tensor):
 
 def why_not_fused_by_trial(model: Any) -> str | None:
     """Why the model's own loss cannot be computed in the place of the head; None if it can."""
+    if any(map(versions.is_zero3_parameter, model.parameters())):  # A trial would fail, or be a collective.
+        return (
+            "ZeRO-3 has partitioned the weights, so no trial call can show what becomes of the logits; "
+            "if they go straight to the loss, say so with register_family and trust_head=True"
+        )
     try:
         return _follow_the_logits(model)
     except _LogitsRead as read:

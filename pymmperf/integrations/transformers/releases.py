@@ -4,9 +4,11 @@ Everything is found from the model, and nothing from the version number.
 """
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
+
+from torch import Tensor
 
 from pymmperf._utils.versions import names_its_outputs, transformers_release
 from pymmperf.balance.encoder.arguments import innermost_module
@@ -36,6 +38,24 @@ def without_unsupported(model: Any, stock_class: type, family: ModelFamily) -> t
         refused |= {name: reason for name in ("context_parallel", "balance_tokens") if getattr(family, name)}
         family = replace(family, context_parallel=False, balance_tokens=False)
     return family, refused
+
+
+def mask_labels(inputs: dict[str, Any]) -> None:
+    """A `forward` that makes the loss by itself leaves out the labels at padding. Bad input is left to the checks."""
+    labels, mask = inputs.get("labels"), inputs.get("attention_mask")
+    if isinstance(labels, Tensor) and isinstance(mask, Tensor) and mask.dim() == labels.dim() == 2:
+        mask = mask[:, -labels.shape[1] :].to(labels.device)
+        if mask.shape == labels.shape and labels.is_signed():
+            inputs["labels"] = labels.masked_fill(mask == 0, -100)
+
+
+def through_loss_function(model: Any, stock: Callable[..., Any], names: list[str], /, *args: Any, **kwargs: Any) -> Any:
+    """Run such a `forward` as later releases do, which hand the logits to the model's `loss_function`."""
+    kwargs = dict(zip(names, args, strict=True)) | kwargs
+    labels, as_tuple = kwargs.pop("labels"), kwargs.get("return_dict") is False
+    output = stock(**kwargs | {"return_dict": True})
+    output = type(output)(loss=model.loss_function(output.logits, labels), **output)
+    return output.to_tuple() if as_tuple else output
 
 
 def _fit_tower(model: Any, tower: Tower) -> Tower:

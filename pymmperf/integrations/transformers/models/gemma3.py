@@ -1,6 +1,5 @@
 """Gemma 3 with images: SigLIP on tiles of one size, whose tokens attend to each other both ways in the decoder."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -35,17 +34,10 @@ def gemma3(config: Any) -> ModelFamily:
     return ModelFamily(
         decoder="model.language_model",
         towers=[tower],
-        trust_head=_calls_loss_function(),
+        trust_head=True,
         context_parallel=True,
         balance_tokens=True,
         relative_positions=True,
         makes_masks=True,
         two_way_tokens={"token_type_ids": (1,)},
     )
-
-
-def _calls_loss_function() -> bool:
-    """Older releases make the loss from the logits in `forward` itself."""
-    from transformers import Gemma3ForConditionalGeneration
-
-    return "loss_function" in inspect.unwrap(Gemma3ForConditionalGeneration.forward).__code__.co_names
