@@ -14,6 +14,7 @@ from pymmperf._utils.eager import run_eagerly
 from pymmperf.compat import _host
 from pymmperf.compat._hot_paths import HotPath
 from pymmperf.compat._rebinding import Installation
+from pymmperf.ops.cross_entropy.arguments import is_dtensor
 
 
 def rank() -> int:
@@ -22,6 +23,17 @@ def rank() -> int:
 
 def say(text: str) -> None:
     print(f"pymmperf: {text}", file=sys.stderr, flush=True)
+
+
+def _has_trained(optimizer: torch.optim.Optimizer) -> bool:
+    """Loading a distributed checkpoint takes a step with no learning rate and zero gradients, to make the state.
+
+    The first step of a warm-up has no learning rate either.
+    """
+    if any(group.get("lr", 1) for group in optimizer.param_groups):
+        return True
+    gradients: Any = (p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
+    return any((x.to_local() if is_dtensor(x) else x).any() for x in gradients)
 
 
 class CallReport:
@@ -49,8 +61,7 @@ class CallReport:
                     self._print("at exit")
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        # Loading a distributed checkpoint takes a step with no learning rate, to make the optimiser's state.
-        if not self._has_stepped and (self._called() or any(group.get("lr", 1) for group in optimizer.param_groups)):
+        if not self._has_stepped and (self._called() or _has_trained(optimizer)):
             self._has_stepped, self._rank = True, rank()
             if dist.is_initialized() and _host.argument("pipeline_model_parallel_size", 1) > 1:
                 self._is_last_stage = self._rank == dist.get_world_size() - 1

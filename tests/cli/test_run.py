@@ -38,8 +38,11 @@ SCRIPT = """
     from pymmperf.compat.mindspeed.chunkloss import calculate_lm_loss
 
     weight, labels = torch.ones(5, 4, requires_grad=True), torch.zeros(1, 2, dtype=torch.int64)
+    weight.grad = torch.zeros_like(weight)
     torch.optim.SGD([weight], lr=0).step()
-    optimizer = torch.optim.SGD([weight], lr=1)
+    print("loaded", file=sys.stderr)
+    weight.grad += 1
+    optimizer = torch.optim.SGD([weight], lr=int("--warm-up" not in sys.argv))
     for step in range(3):
         utils.is_context_parallel_initialized()
         for _ in range(2 * ("--chunked" in sys.argv)):
@@ -78,15 +81,16 @@ def run(tmp_path, monkeypatch, capsys):
 def test_a_table_follows_the_first_step_and_the_end(run, backend, ending):
     with use_backend(backend):
         assert run("--chunked", *ending) == (
-            f"pymmperf: after the first step, on rank 0\n hot path calls back end\n chunk_loss 2 {backend}\n"
+            f"loaded\npymmperf: after the first step, on rank 0\n hot path calls back end\n chunk_loss 2 {backend}\n"
             "step 0\nstep 1\nstep 2\n"
             f"pymmperf: at exit, on rank 0\n hot path calls back end\n chunk_loss 6 {backend}\n"
         )
 
 
-def test_a_job_that_calls_nothing_is_told_so_once_and_at_once(run):
-    warning, rest = run().split("step 0\n")
-    assert warning.startswith("pymmperf: warning: after the first step, rank 0 has called none of the replaced")
+@pytest.mark.parametrize("arguments", [[], ["--warm-up"]])
+def test_a_job_that_calls_nothing_is_told_so_once_and_at_once(run, arguments):
+    warning, rest = run(*arguments).split("step 0\n")
+    assert warning.startswith("loaded\npymmperf: warning: after the first step, rank 0 has called none of the replaced")
     assert "--hetero-parallel" in warning and "chunk" in warning and rest == "step 1\nstep 2\n"
 
 
@@ -96,7 +100,7 @@ def test_the_names_are_listed_on_request(run):
 
 def test_other_ranks_print_nothing(run, monkeypatch):
     monkeypatch.setenv("RANK", "1")
-    assert run("--chunked", flags=["--verbose"]) == "step 0\nstep 1\nstep 2\n"
+    assert run("--chunked", flags=["--verbose"]) == "loaded\nstep 0\nstep 1\nstep 2\n"
 
 
 @pytest.mark.parametrize("status", [0, 1])

@@ -58,9 +58,9 @@ class ParallelApplier:
     @staticmethod
     def __call__(theirs: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(theirs)
-        def shard(self: Any, model: nn.Module) -> Any:
+        def shard(self: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
             _hot_paths.append(_balance(model, self.parallel_state, self.config.fsdp_plan.param_dtype))
-            return theirs(self, model)
+            return theirs(self, model, *args, **kwargs)
 
         return shard
 
