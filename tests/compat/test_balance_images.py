@@ -78,6 +78,16 @@ def test_a_rank_without_audio_joins_in_the_trainers_dtype():
         torch.testing.assert_close(loss, expected, rtol=0.02, atol=0)
 
 
+@on_ranks(2)
+def test_equal_images_that_meet_on_a_rank_do_not_attend_to_each_other():
+    with fsdp_host() as host, balancing_images(None):
+        model, x = ParallelApplier(mesh_of())(toy("qwen3_vl_moe")).model, torch.randn(1, 2, 6, 4)
+        for module, frames in ((model.visual.block, 2), (model.language_model.layers[0], 1)):
+            found, _ = host.flash_attention_forward(module, x, x, x, None, cu_seq_lens_q=torch.tensor([0, 3, 6]))
+            expected = [torch.softmax(y @ y.mT / 2, -1) @ y for y in x.chunk(frames, 2)]
+            torch.testing.assert_close(found, torch.cat(expected, 2).transpose(1, 2))
+
+
 def train_a_stock_model():
     """The host builds the dense Qwen3-VL from transformers."""
     model, reference = ParallelApplier(mesh_of(), sharded=False)(tiny("qwen3_vl")), tiny("qwen3_vl")

@@ -22,7 +22,7 @@ from tests.support.stock_models import AUDIO, MELS, MODELS
 from tests.support.tiny_qwen import IMAGE, PATCH_WIDTH, VIDEO, VOCABULARY
 from tests.support.training import ddp
 
-MODULE, WIDTH = "mindspeed_mm.fsdp.models.toy", 8
+MODULE, WIDTH, IS_NPU_AVAILABLE = "mindspeed_mm.fsdp.models.toy", 8, True
 live = SimpleNamespace(ulysses=None, lengths={}, patches=0)
 get_seq_len, set_seq_len = live.lengths.__getitem__, live.lengths.__setitem__
 
@@ -213,13 +213,27 @@ class ParallelApplier:
         return model
 
 
+def flash_attention_forward(module, query, key, value, attention_mask, cu_seq_lens_q=None, input_layout="1NTD", **_):
+    """Like the host's on an NPU, it loses the bounds of equally long sequences in its default layout."""
+    lengths = cu_seq_lens_q.diff().tolist()
+    if input_layout == "1TND":
+        query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    elif len(set(lengths)) == 1:
+        lengths = [sum(lengths)]
+    sequences = zip(*(x.split(lengths, 2) for x in (query, key, value)), strict=True)
+    return torch.cat([nn.functional.scaled_dot_product_attention(*each) for each in sequences], 2).transpose(1, 2), None
+
+
 @contextmanager
 def fsdp_host():
+    attention = ModuleType("mindspeed_mm.fsdp.ops.flash_attn.flash_attn")
+    attention.flash_attention_forward = flash_attention_forward
     parallelize = ModuleType("mindspeed_mm.fsdp.distributed.torch_parallelize")
     parallelize.ParallelApplier = ParallelApplier
-    sys.modules.update(added := {MODULE: sys.modules[__name__], parallelize.__name__: parallelize})
+    added = {MODULE: sys.modules[__name__], parallelize.__name__: parallelize, attention.__name__: attention}
+    sys.modules.update(added)
     try:
-        yield
+        yield attention
     finally:
         for name in added:
             del sys.modules[name]

@@ -1,13 +1,15 @@
 """`pymmperf run --balance-images`: encoder balancing for the models of MindSpeed-MM's FSDP2 back end."""
 
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
+from weakref import WeakSet
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pymmperf.compat._hot_paths import HotPath
@@ -23,10 +25,12 @@ from pymmperf.integrations.transformers.releases import without_unsupported
 _KNOWN = "Qwen3-VL, Qwen3.5 and Qwen3-Omni, and the transformers classes whose encoders patch_model balances"
 _UNITS = [
     Unit("mindspeed_mm.fsdp.distributed.torch_parallelize", __name__, ["ParallelApplier.__call__"], wraps=True),
+    Unit("mindspeed_mm.fsdp.ops.flash_attn.flash_attn", __name__, ["flash_attention_forward"], wraps=True),
     Unit("mindspeed_mm.training", __name__, ["pretrain"], wraps=True),
 ]
 _hot_paths: list[HotPath] = []
 """One for each model that has been patched."""
+_balanced_modules: WeakSet[nn.Module] = WeakSet()
 
 
 @contextmanager
@@ -52,6 +56,25 @@ def _refuse_trainer(*_args: Any, **_kwargs: Any) -> NoReturn:
 def pretrain(_theirs: Any) -> Callable[..., Any]:
     """The Megatron trainers are refused as they start, before they load a model."""
     return _refuse_trainer
+
+
+def flash_attention_forward(theirs: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep a balanced encoder's images apart, whichever of them meet on a rank.
+
+    On an NPU and in its default layout, the host drops the bounds between sequences that are all equally long, so that
+    they attend to each other. In the layout that its Qwen3.5 uses, it keeps them.
+    """
+    host = sys.modules[theirs.__module__]
+
+    @functools.wraps(theirs)
+    def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_packed = kwargs.get("cu_seq_lens_q") is not None and len(query) == 1
+        if is_packed and module in _balanced_modules and "input_layout" not in kwargs and host.IS_NPU_AVAILABLE:
+            query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+            kwargs["input_layout"] = "1TND"
+        return theirs(module, query, key, value, *args, **kwargs)
+
+    return attend
 
 
 class ParallelApplier:
@@ -91,7 +114,9 @@ def _balance(wrapper: Any, state: Any, param_dtype: str | None) -> HotPath:
         raise NotImplementedError(f"--balance-images cannot run, because {handle.skipped['balance_encoder']}")
     path = HotPath("balance_images", describe=lambda: str(handle.total))
     for tower in without_unsupported(model, type(model), family)[0].towers:
-        path.watch(resolve(model, tower.encoder), lambda: handle.total.calls)
+        if tower.balance:
+            path.watch(encoder := resolve(model, tower.encoder), lambda: handle.total.calls)
+            _balanced_modules.update(encoder.modules())
     return path
 
 
