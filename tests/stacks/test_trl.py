@@ -59,7 +59,9 @@ def train(kind, order=None, **options):
         }
         common |= {"model": model, "callbacks": callbacks}
         arguments = {**ARGUMENTS, "output_dir": folder, "save_strategy": "no", "ddp_find_unused_parameters": True}
+        arguments["bf16"] = "bf16" in kind
         if kind.endswith("dpo"):
+            arguments["use_weighting"] = "weighted" in kind
             torch.manual_seed(0)
             lora = LoraConfig(r=2, target_modules=["qkv", "v_proj"], init_lora_weights=False)
             trainer = DPOTrainer(args=DPOConfig(**arguments), peft_config=lora if "lora" in kind else None, **common)
@@ -105,6 +107,23 @@ def test_three_steps_give_the_stock_weights_and_metrics(kind, order):
     if kind in ("dpo", "grpo") and order == "callback":
         assert set(handle.reference.calls.values()) == {6} and len(handle.reference.calls) == 4
     assert handle.total.items_moved and handle.tokens.total.items_moved
+
+
+@on_ranks(2)
+def test_a_loss_that_needs_more_than_the_scores_is_left_unfused():
+    with pytest.warns(RuntimeWarning, match="leaves the loss (unfused|to TRL's own kernel)"):
+        run, start, handle = train("weighted dpo", "callback", balance_tokens=True)
+    assert_same_run(run, stock_run("weighted dpo")[0], start, METRICS["dpo"])
+    assert handle.calls["balance_tokens"] == 6 and not handle.calls.get("fuse_loss")
+
+
+@on_ranks(2)
+def test_mixed_precision():
+    (_, logs), _, handle = train("bf16 sft", "callback", balance_tokens=True)
+    for own, stock in zip(logs[:3], stock_run("sft")[0][1], strict=False):
+        for name in ("loss", "entropy", "grad_norm"):
+            assert own[name] == pytest.approx(stock[name], rel=0.03)
+    assert handle.calls["fuse_loss"] == FUSED_CALLS["sft"]
 
 
 @on_ranks(2)

@@ -119,6 +119,7 @@ class PatchHandle:
             part.patch = self
         # The compiler then warns as it traces, and keeps one graph.
         torch.compiler.assume_constant_result(warn_bypassed)
+        torch.compiler.assume_constant_result(stacks.why_not_fused_in_graph)
 
     def _patch_parts(self, family: ModelFamily) -> None:
         """Inside any wrappers, so that a checkpoint wrapper repeats the patched `forward` and not the stock one."""
@@ -310,7 +311,9 @@ class PatchHandle:
         ranks = features.ranks if is_together and not self._is_paused else None
         options = features.loss._replace(mode=None) if self._is_paused else features.loss
         group = SOLO if ranks is None else ranks.all
-        loss = PerTokenLoss(request, model, inputs, options, denominator, group, self._can_fuse(None))
+        loss = PerTokenLoss(
+            request, model, inputs, options, denominator, group, self._can_fuse(None, asks_trainer=False)
+        )
         shares = not self._is_paused and self._shares(inputs, is_together)
         call = ModelCall(model, self._family, features, inputs, ranks, shares)
         return self._run_with_loss(call, loss, stock, names, args, kwargs)
@@ -459,13 +462,16 @@ class PatchHandle:
         self._count(balance_encoder=is_balanced, context_parallel=isinstance(call.decoder, ShardedDecoder))
         return output
 
-    def _can_fuse(self, caller: stacks.Caller | None, gets_scores: bool = False) -> bool:
+    def _can_fuse(self, caller: stacks.Caller | None, gets_scores: bool = False, asks_trainer: bool = True) -> bool:
         """Ask at each call, since adapters and hooks may have come after the patch."""
         if not self._features.fuses:
             return False
         reason = None
-        if caller is not None and not (self._features.always_fuses and self._model.training):
-            reason = stacks.why_not_fused_under(caller.trainer, gets_scores)
+        if asks_trainer and not (self._features.always_fuses and self._model.training):
+            if torch.compiler.is_compiling():
+                reason = stacks.why_not_fused_in_graph()
+            elif caller is not None:
+                reason = stacks.why_not_fused_under(caller.trainer, gets_scores)
         if (reason := reason or why_not_fused(self._model, self._has_stock_forward)) is not None:
             self._warn_once(f"leaves the loss unfused: {reason}")
         return reason is None

@@ -98,6 +98,11 @@ def why_not_fused_under(trainer: Any, gets_scores: bool = True) -> str | None:
     return None
 
 
+def why_not_fused_in_graph() -> str | None:
+    """The compiler calls this as it traces, with the trainer on the stack. A graph cannot return scores as logits."""
+    return None if (caller := calling_trainer()) is None else why_not_fused_under(caller.trainer, gets_scores=False)
+
+
 def has_own_head(trainer: Any) -> bool:
     """TRL 1.20 asks for its head with this keyword."""
     return trl_head.MODULE in sys.modules and any(x == trl_head.KEYWORD for _, x in _names_in_step(type(trainer)))

@@ -112,6 +112,14 @@ def test_a_trainer_that_reads_logits_gets_them_unless_told_otherwise(gets_traine
         assert trainer.predictions is None and handle.calls == {"fuse_loss": 1}
 
 
+def test_a_compiled_model_gives_such_a_trainer_its_logits_too():
+    patch_model(model := tiny("llama"))
+    with job() as folder, mock.patch.dict(os.environ), pytest.warns(RuntimeWarning, match="reads the logits"):
+        trainer = make_trainer(model, samples_of("llama", 1), folder, kind=LogsAccuracy, torch_compile_backend="eager")
+        trainer.train()
+    assert trainer.predictions is not None and hasattr(trainer.model_wrapped, "_orig_mod")
+
+
 def test_other_readers_of_logits_are_told_what_to_pass(caplog):
     outputs._explain.cache_clear()
     model, batch = tiny("llama"), make_batch("llama", 0)
