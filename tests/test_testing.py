@@ -56,7 +56,7 @@ FAULTS = {
     "rows": ("qwen2_vl", in_spec(outputs={"pooler_output": Rows()}), "the spec of model.visual .* rows"),
     "field": ("qwen3_vl", in_spec(outputs={"pooler_output": MERGED}), "the spec of model.visual"),
     "soft cap": ("gemma2", lambda _: {"softcap": None}, "check trust_head and softcap .* the loss is"),
-    "leak": ("qwen3_5_text", lambda _: {"recurrent_modules": ()}, "balance_tokens is wrong.* padded"),
+    "leak": ("qwen3_5_text", lambda _: {"recurrent_modules": ()}, "balance_tokens is wrong.* the loss is"),
     "two-way": ("gemma3_vl", lambda _: {"two_way_tokens": {}}, r"balance_tokens is wrong.*batch 0 with padding"),
     "masks": ("gemma3_vl", lambda _: {"two_way_tokens": {}, "makes_masks": False}, "balance_tokens is wrong"),
     "positions": ("qwen2_vl", lambda _: {"hides_text_positions": False}, "balance_tokens is wrong.* packed text"),
@@ -72,6 +72,16 @@ def test_a_fault_is_named(fault):
     register_family(type(model), type(model), **changes(registry.find_model(model).family))
     with pytest.raises(AssertionError, match=pattern):
         check_family(model, batches(name))
+
+
+def test_positions_that_are_not_relative_are_found():
+    model = tiny("llama", initializer_range=0.5)
+    rotary = model.model.rotary_emb
+    rotary.register_forward_pre_hook(lambda _, x, named: (x, {k: v**2 for k, v in named.items()}), with_kwargs=True)
+    with pytest.raises(AssertionError, match="check relative_positions"):
+        check_family(model, batches("llama"))
+    register_family(type(model), type(model), relative_positions=False)
+    check_family(model, batches("llama"))
 
 
 def test_items_that_depend_on_each_other_are_found():

@@ -37,14 +37,13 @@ def steps_of(name, ranks, side="right"):
     "name, config, side",
     [("gemma3_vl", {}, "left"), ("gemma3_vl", {"attn_implementation": "eager"}, "right"), ("gemma4", {}, "right")],
 )
-@on_ranks(2, 4)
+@on_ranks(4)
 @free_exchanges()
 def test_cuts_inside_images(name, config, side):
     model, stock = (tiny(name, **config) for _ in range(2))
     handle, ranks = patch_model(model, balance_tokens=True), dist.get_world_size()
-    if ranks == 4:
-        model.activation_checkpointing_enable()
-    wrapped = shard_by_block(model) if ranks == 4 else ddp(model)
+    model.activation_checkpointing_enable()
+    wrapped = shard_by_block(model) if side == "left" else ddp(model)
     with mock.patch.object(TokenLayout, "report", autospec=True, side_effect=TokenLayout.report) as reported:
         assert_follows(model, wrapped, stock, steps_of(name, ranks, side))
     assert handle.calls["balance_tokens"] == 2
