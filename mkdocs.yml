@@ -24,6 +24,7 @@ nav:
       - transformers.md
       - families.md
       - tokens.md
+      - encoders.md
       - balancing.md
       - losses.md
       - layouts.md

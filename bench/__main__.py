@@ -19,6 +19,7 @@ from bench import (
     device_exchanges,
     device_shapes,
     device_step,
+    encoders,
     image_sizes,
     log_probs,
     prefixes,
@@ -82,6 +83,7 @@ def _cpu_cases(options: argparse.Namespace) -> list[tuple[str, Any]]:
         *step.cases(),
         *token_step.cases(size_lists),
         *prefixes.cases(),
+        *encoders.cases(size_lists),
         *cross_entropy.cases(),
         *log_probs.cases(),
     ]

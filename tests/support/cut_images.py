@@ -1,9 +1,11 @@
 """Batches with one image that is too much for its rank, and the check that cutting it changes nothing."""
 
+import pytest
 import torch
 import torch.distributed as dist
 
 from pymmperf import patch_model
+from tests.support.padded_batches import collate
 from tests.support.stock_models import IMAGE, MODELS, VISION_START, WORDS, make_batch, tiny
 from tests.support.stock_reference import assert_follows, ddp
 from tests.support.tiny_qwen import PATCH_WIDTH
@@ -17,11 +19,14 @@ STEPS = [
     [[(2, 4), (6, 2)], [(2, 2), (22, 10), (6, 6)], [(4, 4)], []],
     [[(2, 2)], [], [], []],
 ]
+MANY = [(14, 18), (2, 4), (6, 2), (10, 10), (2, 4), (18, 18), (18, 18)]
 
 
 def image_batch(name, seed, images):
     """One sample with images of these heights and widths in patches."""
     generator = torch.Generator().manual_seed(seed)
+    if name == "mistral3" and images == [(2, 2)]:
+        images = [(2, 4)]  # The stock model fails on a batch with a single feature.
     ids = [seed % WORDS]
     for height, width in images:
         ids += [VISION_START] + [IMAGE] * (height * width // 4) + [1, 2]
@@ -51,3 +56,29 @@ def assert_cuts_change_nothing(name, wrap=ddp, prepare=lambda model: model):
     assert_follows(model, wrap(model), prepare(tiny(name)), image_steps(name, dist.get_world_size()))
     assert not handle.skipped and handle.total.cuts >= dist.get_world_size()
     return handle
+
+
+def decoder_inputs(model, batch):
+    """What the stock code hands to the decoder, which is not run."""
+
+    def stop(_decoder, _args, kwargs):
+        raise StopIteration(kwargs)
+
+    hook = model.get_decoder().register_forward_pre_hook(stop, with_kwargs=True)
+    with hook, pytest.raises(StopIteration) as stopped:
+        model(**batch)
+    return stopped.value.value
+
+
+def assert_same_indices(name):
+    """In one process, on windows of many sizes, and on a batch with videos that is padded on the left."""
+    model, stock = tiny(name), tiny(name)
+    samples = [make_batch(name, 1, images=2, videos=2), make_batch(name, 2, images=0 if "glm" in name else 3)]
+    batches = [image_batch(name, 0, MANY), samples[0] if name == "mistral3" else collate(samples, "left")]
+    assert list(patch_model(model, balance_tokens=True).skipped) == ["balance_encoder"]
+    for batch in batches:
+        found, expected = decoder_inputs(model, batch), decoder_inputs(stock, batch)
+        for key in ("inputs_embeds", "position_ids", "visual_pos_masks", "deepstack_visual_embeds"):
+            torch.testing.assert_close(found.get(key), expected.get(key))
+        assert type(found["inputs_embeds"]) is torch.Tensor
+    assert_follows(model, model, stock, [[batch] for batch in batches], replica=0)

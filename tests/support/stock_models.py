@@ -80,7 +80,7 @@ _GEMMA4_VISION |= {"position_embedding_size": 8, "initializer_range": 0.2}
 _GEMMA4_AUDIO = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 8}
 _GEMMA4_AUDIO |= {"subsampling_conv_channels": [MELS, 4], "initializer_range": 0.2}
 _ANYRES = {"image_grid_pinpoints": [[8, 8], [8, 16], [16, 8]]}
-_PIXTRAL = {"model_type": "pixtral", "head_dim": 4, "image_size": 16}
+_PIXTRAL = {"model_type": "pixtral", "head_dim": 4, "image_size": 48}
 _CONFIGS = {
     "qwen2_vl": (
         "Qwen2VLForConditionalGeneration",

@@ -99,8 +99,9 @@ def _order_table(order: IntArray, cell_rows: int) -> Tensor | None:
     return torch.from_numpy(table) if len(table) > 1 else None
 
 
-def _copy(x: Tensor, table: Tensor | None, span: int, shape: Sequence[int], reverse: bool = False) -> Tensor:
-    return x if table is None else copy_segments(x, table, 0, span, shape, 0, 1.0, reverse, requested_backend())
+def _copy(x: Tensor, table: Tensor | None, shape: Sequence[int], reverse: bool = False) -> Tensor:
+    """Copy the rows in the first two dims of `x` into rows of this shape."""
+    return x if table is None else copy_segments(x, table, 0, 2, shape, 0, 1.0, reverse, requested_backend())
 
 
 class ImageAttention:
@@ -121,40 +122,43 @@ class ImageAttention:
         """Masks and bounds, which are made once for all blocks."""
 
     def __call__(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, is_full: bool) -> Tensor:
-        """From [1, heads, patches, dim] to [patches, heads, dim]. With cuts, a full block makes one all-to-all."""
-        # Under autocast, rotary tables may leave queries and keys in fp32, and attention would round them anyway.
-        rows = [x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value)]
+        """From [1, heads, patches, dim] to [1, patches, heads, dim]. With cuts, a full block makes one all-to-all."""
         calls, table = (self._images, self._by_image) if is_full else (self._windows, None)
-        *whole, cut = zip(*(_copy(x, table, 1, [len(x)]).split(calls.sizes) for x in rows), strict=True)
-        keys = self._keys if is_full else None
-        arriving = None if keys is None else keys.plan.dispatch(cut[1:], [keys.lengths] * 2, async_op=True)
+        shape, keys = [1, query.shape[2]], self._keys if is_full else None
+        # Under autocast, rotary tables may leave queries and keys in fp32, and attention would round them anyway.
+        rows = (_copy(_cast(x, value.dtype).transpose(1, 2), table, shape) for x in (query, key, value))
+        *whole, cut = zip(*(x.split(calls.sizes, 1) for x in rows), strict=True)
+        arriving = None
+        if keys is not None:
+            arriving = keys.plan.dispatch([x.squeeze(0) for x in cut[1:]], [keys.lengths] * 2, async_op=True)
         try:
             outputs = [self._attend(attend, batch, *parts) for batch, parts in zip(calls.batches, whole, strict=True)]
         finally:
-            arrived = [] if arriving is None else arriving.wait()
-        if len(cut[0]):
+            arrived = [] if arriving is None else [x[None] for x in arriving.wait()]
+        if calls.sizes[-1]:
             outputs += self._attend_cut(attend, cut[0], *arrived)
         else:  # These are empty, but they bring this rank into the exchange of the gradients.
             outputs += [x.to(outputs[0].dtype) for x in arrived]
-        output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        return _copy(output, table, 1, [len(output)], reverse=True)
+        return _copy(outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1), table, shape, reverse=True)
 
     def _attend(self, attend: Attend, batch: _Batch, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self._kernel == "flash":
             return self._attend_varlen(attend, query, key, value, batch.lengths, batch.lengths)
+        if len(batch.lengths) == 1:
+            return attend(*_heads_first(query, key, value), None)
         shape = [len(batch.lengths), int(batch.lengths.max())]
         if batch.pad is None:
-            q, k, v = (x.view(*shape, *x.shape[1:]).transpose(1, 2) for x in (query, key, value))
-            return attend(q, k, v, None).flatten(0, 1)
-        q, k, v = (_copy(x, batch.pad, 1, shape).transpose(1, 2) for x in (query, key, value))
-        return _copy(attend(q, k, v, self._mask(batch.lengths, value)), batch.pad, 2, [len(query)], reverse=True)
+            q, k, v = _heads_first(*(x.view(*shape, *x.shape[2:]) for x in (query, key, value)))
+            return attend(q, k, v, None).reshape(query.shape)
+        q, k, v = _heads_first(*(_copy(x, batch.pad, shape) for x in (query, key, value)))
+        return _copy(attend(q, k, v, self._mask(batch.lengths, value)), batch.pad, query.shape[:2], reverse=True)
 
     def _attend_cut(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         if self._kernel == "flash":
             return [self._attend_varlen(attend, query, key, value, self._cut_queries, self._cut_keys)]
         queries, keys = self._cut_queries.tolist(), self._cut_keys.tolist()
-        pieces = zip(query.split(queries), key.split(keys), value.split(keys), strict=True)
-        return [attend(*_as_batch(*piece), None).squeeze(0) for piece in pieces]
+        pieces = zip(query.split(queries, 1), key.split(keys, 1), value.split(keys, 1), strict=True)
+        return [attend(*_heads_first(*piece), None) for piece in pieces]
 
     def _attend_varlen(
         self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, queries: IntArray, keys: IntArray
@@ -166,7 +170,7 @@ class ImageAttention:
             for suffix, lengths in (("q", queries), ("k", keys)):
                 bounds = upload(np.append(0, lengths.cumsum()).astype(np.int32), device)
                 self._shared[name] |= {f"cu_seq_lens_{suffix}": bounds, f"max_length_{suffix}": int(lengths.max())}
-        return attend(*_as_batch(query, key, value), None, **self._shared[name]).squeeze(0)
+        return attend(*_heads_first(query, key, value), None, **self._shared[name])
 
     def _mask(self, lengths: IntArray, like: Tensor) -> Tensor:
         """Hide the padding among the keys. Padded queries see the real keys, so they give no NaN."""
@@ -180,5 +184,9 @@ class ImageAttention:
         return self._shared[name]
 
 
-def _as_batch(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return query.transpose(0, 1)[None], key.transpose(0, 1)[None], value.transpose(0, 1)[None]
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def _heads_first(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)

@@ -30,6 +30,7 @@ from pymmperf.integrations.transformers.ranks import Ranks
 from pymmperf.integrations.transformers.sharing import CallSharing, PrefixSharing
 from pymmperf.integrations.transformers.tokens import TokenBalancer
 from pymmperf.integrations.transformers.vision import PackedEncoders
+from pymmperf.integrations.transformers.vision.host import HOST_FIELDS, HostBatch
 from pymmperf.ops.checks import IntArray, check_token_count
 
 KEYWORD = "pymmperf_call"
@@ -121,7 +122,7 @@ class ModelCall:
             fields: tuple[str, ...] = DOCUMENT_FIELDS if reads_documents else ()
             if sharing is not None:
                 towers, fields = sharing.towers, (*fields, *sharing.token_fields)
-            host = batch.on_host(inputs, towers, fields)
+            host = self._host = batch.on_host(inputs, towers, fields + HOST_FIELDS * (self._images is not None))
             batch.check_text(model, inputs, host)
             described: dict[str, Any] = {"labels": loss.count_labels(host)}
             if ranks.all.size() > 1 and (encoders is not None or self.is_balanced):
@@ -192,7 +193,7 @@ class ModelCall:
         for module in {base_model_of(self._model), *decoders} - {self._model}:
             stack.enter_context(module.register_forward_pre_hook(add_keyword, prepend=True, with_kwargs=True))
         if self._images is not None:
-            self._images.enter(stack, self._model)
+            self._images.enter(stack, self._model, HostBatch(self.inputs, self._host))
         if encoders is not None:
             encoders.enter(stack)
         if self.sharing is not None:

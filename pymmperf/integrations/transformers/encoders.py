@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from pymmperf._utils.eager import run_eagerly
 from pymmperf._utils.overrides import Override
 from pymmperf._utils.tree import tensors_in
+from pymmperf._utils.upload import upload
 from pymmperf._utils.versions import takes_return_dict
 from pymmperf.balance.encoder.arguments import Arguments, Parameters
 from pymmperf.balance.encoder.dummy import run_dummy
@@ -26,6 +27,7 @@ from pymmperf.balance.rows import read_sizes
 from pymmperf.integrations.transformers.batch import present_modalities
 from pymmperf.integrations.transformers.family import ModelFamily, Tower, resolve
 from pymmperf.integrations.transformers.unused import find_unused, is_sharded, parameters_of
+from pymmperf.integrations.transformers.vision.host import OnHost
 from pymmperf.ops.checks import IntArray
 
 
@@ -222,15 +224,17 @@ class EncoderPass:
         for index, tower in enumerate(self._towers[:towers]):
             while self._dummy_calls[index]:
                 self._dummy_calls[index] -= 1
-                self._dummy_forward(tower)
+                self._dummy_forward(tower, self._sync.runners[index].cutting is not None)
 
-    def _dummy_forward(self, tower: Tower) -> None:
+    def _dummy_forward(self, tower: Tower, takes_pieces: bool) -> None:
         """Go through the model's own method, so that the projector runs too."""
         text = self._inputs.get("input_ids")
         device = (self._inputs["inputs_embeds"] if text is None else text).device
-        item = {name: x.to(device) for name, x in tower.blank.items()}
+        on_host = {each.sizes for each in tower.modalities if takes_pieces}  # Reading them back is a host sync.
+        item = {name: x if name in on_host else upload(x, device) for name, x in tower.blank.items()}
         options = {name: self._inputs[name] for name in tower.options if self._inputs.get(name) is not None}
         features = resolve(self._model, tower.features)
+        features = features.stock if isinstance(features, OnHost) else features
         with Override(self, "_is_dummy", True):
             output = features(**item, **options, **({"return_dict": True} if takes_return_dict(features) else {}))
         # Keep only what the model would go on to use: FSDP2 needs the same backward pass on every rank.

@@ -76,8 +76,9 @@ def patch_model(
             have to make equally many training calls, which rules out DDP's `join`. In a step with no items on
             any rank, a trainable encoder gets zero gradients rather than none, as default DDP requires.
         balance_tokens: compute no padding, and move and cut samples so that the ranks of `dp_group` do equal work in
-            the decoder. Results return to the rank whose batch they belong to, with ones at padding and no cache.
-            All ranks have to make equally many training calls. It does not combine with `cp_group`.
+            the decoder. Large images are cut too. Results return to the rank whose batch they belong to, with ones at
+            padding and no cache. All ranks have to make equally many training calls. It does not combine with
+            `cp_group`.
         balance_samples: regroup the samples of each of `trainer`'s steps among the ranks and micro-batches. A dict
             holds keywords of `balance_samples`, such as {"pack": True}.
         fuse_loss: compute the loss without the logits. A training call with labels then returns `logits=None`. Under a

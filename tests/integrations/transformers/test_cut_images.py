@@ -11,7 +11,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from pymmperf import patch_model
-from tests.support.cut_images import CUTTABLE, STEPS, assert_cuts_change_nothing, image_batch, image_steps
+from tests.support.cut_images import CUTTABLE, MANY, STEPS, assert_cuts_change_nothing, image_batch, image_steps
 from tests.support.flash_reference import as_flash_attention
 from tests.support.helpers import gradients
 from tests.support.out_of_memory import running_out_of_memory, skips_step
@@ -21,8 +21,6 @@ from tests.support.stock_models import make_batch, shard_by_block, tiny, with_lo
 from tests.support.stock_reference import assert_follows
 from tests.support.training import assert_same_gradients, ddp
 
-MANY = [(14, 18), (2, 4), (6, 2), (10, 10), (2, 4), (18, 18), (18, 18)]
-
 
 @on_ranks(2)
 @pytest.mark.parametrize("name", [name for name in CUTTABLE if not name.endswith("moe")])
@@ -30,6 +28,13 @@ MANY = [(14, 18), (2, 4), (6, 2), (10, 10), (2, 4), (18, 18), (18, 18)]
 def test_every_encoder(name):
     total = assert_cuts_change_nothing(name).total
     assert total.imbalance_before > 1.9 and total.imbalance_after < 1.05
+
+
+def copy_of(model, name):
+    stock = tiny(name)
+    stock.load_state_dict(model.state_dict())
+    model.zero_grad()
+    return stock
 
 
 def checkpointed(model, use_reentrant=False):
@@ -166,6 +171,8 @@ def test_a_frozen_encoder_gets_no_dummy_item(name):
     dist.all_reduce(total := torch.tensor(len(calls)))
     # The first call shows the output's form, so all ranks make it.
     assert total == 4 + 2 * (1 + handle.last.cuts) and handle.last.cuts == (name == "qwen2_vl")
+    # The idle ranks owe a gradient from here on, whatever the earlier calls have shown.
+    assert_follows(model.requires_grad_(), ddp(model), copy_of(model, name), [step])
 
 
 @on_ranks(2)
@@ -181,13 +188,6 @@ def test_a_rank_that_raises_leaves_none_waiting(where):
         with running_out_of_memory(model.get_submodule(where), rank == 1):
             assert skips_step(lambda: model(**batch))[0] == (rank == 1)
         assert model(**batch).loss == expected and handle.last.cuts
-
-
-@pytest.mark.parametrize("name", CUTTABLE)
-def test_in_one_process(name):
-    model, batches = tiny(name), [image_batch(name, 0, MANY), make_batch(name, 1, images=2, videos=2)]
-    patch_model(model, balance_tokens=True)
-    assert_follows(model, model, tiny(name), [[batch] for batch in batches], replica=0)
 
 
 def attention_calls(model, batch):
@@ -221,3 +221,12 @@ def test_a_replaced_attention_is_noticed():
         with pytest.warns(RuntimeWarning, match="not cut_images, because model.visual has a forward that"):
             patch_model(model, balance_tokens=True)
         model(**batch).loss.backward()
+
+
+def test_blocks_that_drop_their_keywords_are_noticed():
+    model = tiny("qwen2_vl")
+    patch_model(model, balance_tokens=True)
+    for block in model.model.visual.blocks:
+        block.forward = lambda x, **_: x
+    with pytest.raises(RuntimeError, match="drops its keywords"):
+        model(**image_batch("qwen2_vl", 0, STEPS[1][0]))

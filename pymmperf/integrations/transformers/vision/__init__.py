@@ -6,12 +6,15 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from pymmperf._utils.eager import profiled, run_eagerly
 from pymmperf._utils.overrides import Override, forward_like
 from pymmperf._utils.tree import map_tensors
-from pymmperf.balance.encoder.arguments import Arguments, Parameters
+from pymmperf._utils.upload import upload
+from pymmperf._utils.versions import base_model_of
+from pymmperf.balance.encoder.arguments import Arguments, Parameters, innermost_module
 from pymmperf.balance.encoder.piece_call import KEYWORD, Cutting, Pieces
 from pymmperf.balance.encoder.pieces import Runs, Share
 from pymmperf.integrations.transformers.family import ModelFamily, Tower, resolve
@@ -19,6 +22,8 @@ from pymmperf.integrations.transformers.tokens import WORK_PER_BYTE, kernel_of
 from pymmperf.integrations.transformers.vision import attention
 from pymmperf.integrations.transformers.vision.adapter import Adapter
 from pymmperf.integrations.transformers.vision.embedding import embed_in_two_parts, use_products
+from pymmperf.integrations.transformers.vision.host import HostBatch
+from pymmperf.integrations.transformers.vision.indices import Permutation
 from pymmperf.integrations.transformers.vision.pixtral import PixtralAdapter
 from pymmperf.integrations.transformers.vision.qwen import QwenAdapter
 
@@ -76,11 +81,13 @@ class PackedEncoders:
             overrides += [Override(encoder, "forward", forward), *attention.route(_adapter(encoder).attentions())]
         return overrides
 
-    def enter(self, stack: ExitStack, model: Any) -> None:
+    def enter(self, stack: ExitStack, model: Any, batch: HostBatch) -> None:
         """For one training call: an encoder whose items are not shared gets all of its own as pieces."""
         for path in self.cuttings:
             wrapped = resolve(model, path)
             stack.enter_context(Override(wrapped, "forward", partial(_forward_alone, wrapped, wrapped.forward)))
+        for owner in {model, innermost_module(base_model_of(model))} if self.cuttings else ():
+            batch.enter(stack, owner)
 
 
 def _why_not_packed(adapter: Adapter, tower: Tower) -> str | None:
@@ -99,21 +106,29 @@ def _forward(encoder: nn.Module, earlier: Callable[..., Any] | None, /, *args: A
     if (pieces := kwargs.pop(KEYWORD, None)) is None:
         return stock(*args, **kwargs)
     with ExitStack() as stack:
-        arguments = _prepare(stack, encoder, pieces, args, kwargs)
-        return stock(*arguments.args, **arguments.kwargs)
+        arguments, plan = _prepare(stack, encoder, pieces, args, kwargs, torch.compiler.is_compiling())
+        output = stock(*arguments.args, **arguments.kwargs)
+    if not plan.was_used:  # The blocks would have attended across images.
+        raise RuntimeError(
+            f"a block of {type(encoder).__name__} drops its keywords; call patch_model without balance_tokens"
+        )
+    return output
 
 
 @run_eagerly
-def _prepare(stack: ExitStack, encoder: nn.Module, pieces: Pieces, args: Any, kwargs: dict[str, Any]) -> Arguments:
+def _prepare(
+    stack: ExitStack, encoder: nn.Module, pieces: Pieces, args: Any, kwargs: dict[str, Any], is_compiled: bool
+) -> tuple[Arguments, attention.AttentionPlan]:
     adapter, arguments = _adapter(encoder), _arguments(encoder, args, kwargs)
     with profiled("encoder.indices"):
         plan = attention.AttentionPlan(pieces, encoder.config)
         use_products(stack, adapter.convolutions())
         embed_in_two_parts(stack, adapter.embedding(), pieces.arriving)
-        adapter.prepare(stack, arguments, pieces.share, plan.attention.order)
-    arguments.set(attention.KEYWORD, plan)
+        order = (torch.from_numpy if is_compiled else Permutation.of)(plan.attention.order)
+        adapter.prepare(stack, arguments, pieces.share, order)
+    adapter.give_to_blocks(stack, arguments, attention.KEYWORD, plan)
     pieces.is_taken = True
-    return arguments
+    return arguments, plan
 
 
 def _arguments(encoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> Arguments:
@@ -121,7 +136,8 @@ def _arguments(encoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> Argumen
 
 
 def _forward_alone(wrapped: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not (is_shared := KEYWORD in kwargs) and (arguments := _as_pieces(wrapped, args, kwargs)) is not None:
+    if not (is_shared := KEYWORD in kwargs):
+        arguments = _as_pieces(wrapped, args, kwargs)
         args, kwargs = tuple(arguments.args), arguments.kwargs
     output, pieces = forward(*args, **kwargs), kwargs.get(KEYWORD)
     if pieces is not None and not pieces.is_taken:
@@ -133,12 +149,15 @@ def _forward_alone(wrapped: nn.Module, forward: Callable[..., Any], /, *args: An
 
 
 @run_eagerly
-def _as_pieces(wrapped: nn.Module, args: Any, kwargs: dict[str, Any]) -> Arguments | None:
-    """Return None for a call that only the stock code can answer, or that it will refuse in its own words."""
+def _as_pieces(wrapped: nn.Module, args: Any, kwargs: dict[str, Any]) -> Arguments:
+    """A call that only the stock code can answer, or that it will refuse in its own words, gets no pieces."""
     encoder = _stock_encoders(wrapped)[0]
     adapter, arguments = _adapter(encoder), _arguments(encoder, args, kwargs)
     if kwargs.get("output_attentions") or (shapes := adapter.take_images(arguments)) is None:
-        return None
+        pixels, grid = arguments.get(adapter.arguments[0]), arguments.get("grid_thw")
+        if isinstance(pixels, Tensor) and isinstance(grid, Tensor):  # `HostBatch` has put it on the host.
+            arguments.set("grid_thw", upload(grid, pixels.device))
+        return arguments
     runs = Runs.whole(shapes, np.zeros(len(shapes), dtype=np.int64))
     arguments.set(KEYWORD, Pieces(Share(adapter.geometry(), shapes, runs)))
     return arguments

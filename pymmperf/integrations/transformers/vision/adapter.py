@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from contextlib import ExitStack
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from pymmperf.balance.encoder.arguments import Arguments
 from pymmperf.balance.encoder.pieces import Geometry, Share
@@ -54,11 +54,21 @@ class Adapter(ABC):
         """Turn a stock call's pixels into patches, and return the images' shapes in cells. None is for a bad call."""
 
     @abstractmethod
-    def prepare(self, stack: ExitStack, arguments: Arguments, share: Share, order: IntArray) -> None:
+    def prepare(self, stack: ExitStack, arguments: Arguments, share: Share, order: Tensor) -> None:
         """Set the arguments and the overrides of one call. The blocks must get the share's cells in `order`."""
+
+    def give_to_blocks(self, stack: ExitStack, arguments: Arguments, name: str, value: Any) -> None:
+        arguments.set(name, value)
 
 
 def names_in_forward(module: nn.Module) -> set[str]:
-    """Return the globals and attributes that the class's `forward` uses, or none if it drops keywords."""
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return set(code.co_names) if code is not None and code.co_flags & inspect.CO_VARKEYWORDS else set()
+    """Return the globals and attributes that the class's `forward` uses."""
+    return set(getattr(_code_of(module), "co_names", ()))
+
+
+def takes_keywords(module: nn.Module) -> bool:
+    return bool(getattr(_code_of(module), "co_flags", 0) & inspect.CO_VARKEYWORDS)
+
+
+def _code_of(module: nn.Module) -> Any:
+    return getattr(inspect.unwrap(type(module).forward), "__code__", None)

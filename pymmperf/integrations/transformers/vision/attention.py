@@ -14,7 +14,7 @@ from pymmperf.balance.encoder.attention import ImageAttention
 from pymmperf.balance.encoder.piece_call import Pieces
 from pymmperf.integrations.transformers.attention import _View
 from pymmperf.integrations.transformers.tokens import kernel_of
-from pymmperf.integrations.transformers.vision.adapter import names_in_forward
+from pymmperf.integrations.transformers.vision.adapter import names_in_forward, takes_keywords
 
 KEYWORD = "pymmperf_images"
 """Carries an `AttentionPlan` through the blocks, so that a checkpointed one finds it again."""
@@ -32,10 +32,11 @@ class AttentionPlan:
         self.attention = ImageAttention(pieces.share, pieces.keys, kernel)
         self.bounds = torch.tensor([0, pieces.share.patches], dtype=torch.int32, device="cpu")
         """One segment, on the host, so that the stock code neither loops nor waits for the device."""
+        self.was_used = False
 
 
 def is_routable(module: nn.Module) -> bool:
-    return "ALL_ATTENTION_FUNCTIONS" in names_in_forward(module)
+    return takes_keywords(module) and "ALL_ATTENTION_FUNCTIONS" in names_in_forward(module)
 
 
 def route(attentions: Iterable[tuple[nn.Module, bool]]) -> list[Override]:
@@ -86,5 +87,5 @@ def _attend(
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, /, **bounds: Any) -> Tensor:
         return stock(view, query, key, value, mask, **options, **bounds)[0]
 
-    call.has_attended = True
-    return call.plan.attention(attend, query, key, value, call.is_full)[None], None
+    call.has_attended = call.plan.was_used = True
+    return call.plan.attention(attend, query, key, value, call.is_full), None

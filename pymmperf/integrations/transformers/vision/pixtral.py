@@ -13,7 +13,7 @@ from pymmperf.balance.encoder.pieces import Geometry, Share
 from pymmperf.balance.encoder.spec import EncoderSpec
 from pymmperf.balance.rows import read_sizes
 from pymmperf.integrations.transformers.attention import _View
-from pymmperf.integrations.transformers.vision.adapter import Adapter, names_in_forward
+from pymmperf.integrations.transformers.vision.adapter import Adapter, names_in_forward, takes_keywords
 from pymmperf.ops.checks import IntArray
 
 
@@ -36,8 +36,8 @@ class PixtralAdapter(Adapter):
         names = names_in_forward(self.encoder)
         has_positions = "rotary_emb" in names or {"patch_positional_embedding", "position_ids_in_meshgrid"} <= names
         layers = self.encoder.transformer.layers
-        passes_keywords = all(names_in_forward(innermost_module(each)) for each in (self.encoder.transformer, *layers))
-        return has_positions and passes_keywords
+        modules = self.encoder, *map(innermost_module, (self.encoder.transformer, *layers))
+        return has_positions and all(map(takes_keywords, modules))
 
     def attentions(self) -> list[tuple[nn.Module, bool]]:
         return [(innermost_module(layer.attention), True) for layer in self.encoder.transformer.layers]
@@ -53,7 +53,7 @@ class PixtralAdapter(Adapter):
         arguments.set("pixel_values", crops.as_patches(pixels, sizes, side))
         return sizes // side
 
-    def prepare(self, stack: ExitStack, arguments: Arguments, share: Share, order: IntArray) -> None:
+    def prepare(self, stack: ExitStack, arguments: Arguments, share: Share, order: Tensor) -> None:
         encoder, config, positions = self.encoder, self.encoder.config, share.positions()
         if "rotary_emb" in names_in_forward(encoder):
             rotary = encoder.rotary_emb

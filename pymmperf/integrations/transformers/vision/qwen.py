@@ -2,6 +2,7 @@
 
 import inspect
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from pymmperf.balance.encoder.arguments import Arguments, innermost_module
 from pymmperf.balance.encoder.pieces import Geometry, Share
 from pymmperf.balance.encoder.spec import EncoderSpec
 from pymmperf.balance.rows import Rows
-from pymmperf.integrations.transformers.vision.adapter import Adapter, names_in_forward
+from pymmperf.integrations.transformers.vision.adapter import Adapter, names_in_forward, takes_keywords
 from pymmperf.ops.checks import IntArray
 
 # Newer releases call these functions, which take results that are made beforehand from the keywords.
@@ -74,7 +75,14 @@ class QwenAdapter(Adapter):
             return None
         return np.repeat(sizes[:, 1:] // merge, sizes[:, 0], axis=0)
 
-    def prepare(self, stack: ExitStack, arguments: Arguments, share: Share, order: IntArray) -> None:
+    def give_to_blocks(self, stack: ExitStack, arguments: Arguments, name: str, value: Any) -> None:
+        if takes_keywords(self.encoder):
+            arguments.set(name, value)
+        else:  # GLM-4V in 4.57. An attribute hides the child of the same name, which stays registered.
+            vars(self.encoder)["blocks"] = [partial(block, **{name: value}) for block in self.encoder.blocks]
+            stack.callback(vars(self.encoder).pop, "blocks")
+
+    def prepare(self, stack: ExitStack, arguments: Arguments, share: Share, order: Tensor) -> None:
         encoder, device, names = self.encoder, arguments.get("hidden_states").device, names_in_forward(self.encoder)
         grids, merge = torch.from_numpy(share.grids()), share.geometry.merge
         rows = torch.from_numpy(share.rows()) if share.is_cut.any() else None
@@ -91,7 +99,7 @@ class QwenAdapter(Adapter):
             stock = inspect.unwrap(type(encoder).forward).__globals__
             given = {"position_ids": upload(share.positions(), device), "cu_seqlens": bounds, "max_seqlen": 0}
             if _WINDOWS in names:
-                given |= {"window_index": upload(order, device), "cu_window_seqlens": bounds, "max_window_seqlen": 0}
+                given |= {"window_index": order, "cu_window_seqlens": bounds, "max_window_seqlen": 0}
             if _TAPS in names:
                 mode = {"mode": encoder.interpolation_mode, "align_corners": encoder.interpolation_align_corners}
                 taps = stock[_TAPS](grids, encoder.num_grid_per_side, spatial_merge_size=merge, **mode)
@@ -107,7 +115,7 @@ class QwenAdapter(Adapter):
                 method = getattr(encoder, name)
                 stack.enter_context(Override(encoder, name, lambda _, method=method: own_rows(method(grids))))
             if "get_window_index" in names:
-                windows = upload(order, device), bounds.tolist()
+                windows = order, bounds.tolist()
                 stack.enter_context(Override(encoder, "get_window_index", lambda _: windows))
         if "embeddings" in names:  # GLM-4V fits its table of positions to the image of each patch.
             embed, sizes = encoder.embeddings.forward, (upload(share.counts * merge**2, device), upload(grids, device))
