@@ -15,7 +15,7 @@ import pymmperf
 from tests.stacks.job import ARGUMENTS, SAMPLES, SPECIAL, assert_same_run, conversation, write_checkpoint
 from tests.support.padded_batches import free_exchanges
 from tests.support.ranks import on_ranks
-from tests.support.stock_trainer import job
+from tests.support.stock_trainer import fsdp_on_cpu, job
 
 METRICS = {
     "sft": ("loss", "entropy", "mean_token_accuracy", "num_tokens", "eval_loss", "eval_mean_token_accuracy"),
@@ -28,9 +28,9 @@ FUSED_CALLS = {"sft": 6 + 2, "dpo": 6, "grpo": 6, "lora dpo": 6 + 6}
 
 
 def dataset(kind, count=SAMPLES):
-    """TRL's GRPO cannot mix prompts with and without images, so it gets the odd seeds, which have one or two."""
-    rows = []
-    for images, question, *answers in map(conversation, range(1, 2 * count, 2) if kind == "grpo" else range(count)):
+    """Stock GRPO and FSDP2 cannot mix prompts with and without images. They get the odd seeds, which have some."""
+    rows, has_images = [], kind in ("grpo", "fsdp dpo")
+    for images, question, *answers in map(conversation, range(1, 2 * count, 2) if has_images else range(count)):
         chosen, rejected = ([{"role": "assistant", "content": answer}] for answer in answers)
         own = {"dpo": {"chosen": chosen, "rejected": rejected}, "grpo": {}}.get(
             kind.split()[-1], {"completion": chosen}
@@ -45,7 +45,7 @@ def reward(completion_ids, **_):
 
 def train(kind, order=None, **options):
     """Return the weights and the log, the weights before, and the handle."""
-    with job() as folder:
+    with job() as folder, fsdp_on_cpu():
         if dist.get_rank() == 0:
             write_checkpoint(folder)
         dist.barrier()
@@ -60,6 +60,8 @@ def train(kind, order=None, **options):
         common |= {"model": model, "callbacks": callbacks}
         arguments = {**ARGUMENTS, "output_dir": folder, "save_strategy": "no", "ddp_find_unused_parameters": True}
         arguments["bf16"] = "bf16" in kind
+        if "fsdp" in kind:
+            arguments |= {"fsdp": True, "fsdp_config": {"version": 2}}
         if kind.endswith("dpo"):
             arguments["use_weighting"] = "weighted" in kind
             torch.manual_seed(0)
@@ -79,7 +81,8 @@ def train(kind, order=None, **options):
             handle = pymmperf.patch_model(model, trainer=trainer if order == "with trainer" else None, **options)
         start = {name: x.clone() for name, x in trainer.model.state_dict().items()}
         trainer.train()
-    return (trainer.model.state_dict(), trainer.state.log_history), start, callbacks[0].handle if callbacks else handle
+    weights = {name: x.full_tensor() if "fsdp" in kind else x for name, x in trainer.model.state_dict().items()}
+    return (weights, trainer.state.log_history), start, callbacks[0].handle if callbacks else handle
 
 
 stock_run = cache(train)
@@ -115,6 +118,14 @@ def test_a_loss_that_needs_more_than_the_scores_is_left_unfused():
         run, start, handle = train("weighted dpo", "callback", balance_tokens=True)
     assert_same_run(run, stock_run("weighted dpo")[0], start, METRICS["dpo"])
     assert handle.calls["balance_tokens"] == 6 and not handle.calls.get("fuse_loss")
+
+
+@on_ranks(2)
+@free_exchanges()
+def test_dpo_under_fsdp2():
+    run, start, handle = train("fsdp dpo", "callback", balance_tokens=True, share_prefixes=True)
+    assert_same_run(run, stock_run("fsdp dpo")[0], start, METRICS["dpo"])
+    assert set(handle.calls.values()) == set(handle.reference.calls.values()) == {6}
 
 
 @on_ranks(2)

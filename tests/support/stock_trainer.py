@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType
 from transformers import Trainer, TrainingArguments
 
 from pymmperf import patch_model
@@ -42,6 +43,20 @@ def job():
         dist.barrier()
     if rank == 0:
         shutil.rmtree(folder[0])
+
+
+@contextmanager
+def fsdp_on_cpu():
+    """accelerate takes its FSDP path only on accelerators, so it is told that it is on it."""
+    stock_init = AcceleratorState.__init__
+
+    def init(state, *args, fsdp_plugin=None, **kwargs):
+        stock_init(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None:
+            state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+
+    with mock.patch.object(AcceleratorState, "__init__", init), mock.patch.dict(os.environ):
+        yield
 
 
 def make_trainer(model, samples, folder, compute_metrics=None, kind=Trainer, **options):

@@ -9,8 +9,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate.state import AcceleratorState
-from accelerate.utils import DistributedType
 from torch.distributed.tensor import DTensor
 from transformers import Trainer
 
@@ -19,7 +17,7 @@ from pymmperf.integrations.transformers import outputs
 from tests.support.padded_batches import collate, free_exchanges
 from tests.support.ranks import on_ranks
 from tests.support.stock_models import make_batch, tiny
-from tests.support.stock_trainer import assert_trained_as, job, logged_losses, make_trainer, samples_of
+from tests.support.stock_trainer import assert_trained_as, fsdp_on_cpu, job, logged_losses, make_trainer, samples_of
 
 
 @pytest.mark.parametrize("way", ["argument", "added", "model_init"])
@@ -61,16 +59,8 @@ def test_wrong_options_are_refused():
 @on_ranks(2)
 @free_exchanges()
 def test_the_trainers_own_fsdp2():
-    """accelerate takes its FSDP path only on accelerators, so it is told that it is on it."""
-    stock_init = AcceleratorState.__init__
-
-    def init(state, *args, fsdp_plugin=None, **kwargs):
-        stock_init(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
-        if fsdp_plugin is not None:
-            state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
-
     samples, callback = samples_of("qwen2_5_vl", 12), PatchCallback(balance_tokens=True, loss_mode="token_mean")
-    with job() as folder, mock.patch.object(AcceleratorState, "__init__", init), mock.patch.dict(os.environ):
+    with job() as folder, fsdp_on_cpu():
         trainer = make_trainer(
             tiny("qwen2_5_vl"),
             samples,
