@@ -1,5 +1,6 @@
 """Calls that ask for log-probabilities, entropy and metrics in place of the logits."""
 
+import pickle
 from contextlib import nullcontext
 from functools import partial
 from unittest import mock
@@ -7,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate.utils import convert_to_fp32, recursively_apply
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.functional import pad
 
@@ -83,6 +85,16 @@ def test_shifted_labels_kept_logits_tuples_and_no_labelled_token():
     empty = call(labels=torch.full_like(labels, -100), return_metrics=True)
     empty.log_probs.sum().backward()
     assert empty.loss == 0 and not empty.log_probs.any() and (empty.top1 == -1).all()
+
+
+def test_a_compiled_model_and_an_output_that_is_rebuilt():
+    model, stock, batch = tiny("llama"), tiny("llama"), make_batch("llama", 0) | EVERYTHING
+    patch_model(model)
+    output, expected = torch.compile(model, backend="eager")(**batch), stock_scores(stock, **batch)
+    (preference_loss(output) + preference_loss(expected)).backward()
+    assert_same_gradients(model, stock)
+    for rebuilt in (convert_to_fp32(output), pickle.loads(pickle.dumps(recursively_apply(torch.detach, output)))):
+        assert_same_scores(rebuilt, expected)
 
 
 def test_the_reference_pass_of_a_model_with_adapters():
