@@ -3,6 +3,7 @@
 import csv
 import sys
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -63,11 +64,15 @@ def recorded():
         yield calls
 
 
-def outside_the_ai_core(calls):
+@cache
+def _ai_core():
     with Path(__file__).with_name("ai_core.csv").open() as file:
         rows = csv.DictReader(line for line in file if not line.startswith("#"))
-        table = {(name, dtype) for row in rows for name in row["aten"].split() for dtype in row["dtypes"].split()}
-    return {(call.name, call.dtype) for call in calls if call.name not in TRANSFERS} - table
+        return {(name, dtype) for row in rows for name in row["aten"].split() for dtype in row["dtypes"].split()}
+
+
+def outside_the_ai_core(calls):
+    return {(call.name, call.dtype) for call in calls if call.name not in TRANSFERS} - _ai_core()
 
 
 def syncs(calls):

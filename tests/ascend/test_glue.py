@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 import pymmperf
 from pymmperf.backend import ascend, library
 from pymmperf.backend.ascend import build
+from pymmperf.distributed import groups
 from tests.support.helpers import assert_same_bits
 from tests.support.loss_reference import assert_all_close, exact, loss_and_gradients, problem
 
@@ -224,6 +225,15 @@ def test_no_uploaded_table_is_captured_in_a_graph(monkeypatch):
     with pymmperf.use_backend("auto"):
         padded = pymmperf.pad_segments(moved, MANY * 2)
     assert torch.equal(padded.cpu(), pad_sequence(list(x.split(MANY * 2)), batch_first=True))
+
+
+def test_a_group_for_metadata_gets_small_buffers_unless_a_full_one_exists(monkeypatch):
+    made = mock.Mock(side_effect=lambda *_, pg_options, **__: pg_options and pg_options.hccl_config)
+    monkeypatch.setattr(groups, "dist", mock.Mock(new_group=made, get_rank=lambda: 0))
+    requests = [((0, 1), "hccl", None)] * 2
+    assert groups._create(requests, metadata_only=True) == {"hccl_buffer_size": 4}
+    assert groups._create(requests) is None and groups._create(requests, metadata_only=True) is None
+    assert made.call_count == 2
 
 
 def test_fp64_arithmetic_is_left_to_the_fallback():

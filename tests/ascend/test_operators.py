@@ -5,7 +5,7 @@ import torch
 
 import pymmperf
 from tests.ascend.record import on_npu, outside_the_ai_core, recorded, syncs
-from tests.support.loss_reference import loss_and_gradients, problem
+from tests.support.loss_reference import assert_all_close, exact_log_probs, loss_and_gradients, problem
 
 
 def test_the_record_shows_a_slow_operator_a_sync_and_a_cast():
@@ -48,6 +48,25 @@ def test_the_loss_stays_on_the_ai_core_and_syncs_once_a_loop(backend, dtype, opt
         step()
     loops = 2 if options or dtype == torch.float16 else 1
     assert outside_the_ai_core(calls) == set() and syncs(calls) == loops
+
+
+@pytest.mark.parametrize("workspace_bytes", [12_000, 200_000], ids=["groups", "tiles"])
+def test_log_probs_and_metrics_stay_on_the_ai_core_and_sync_once_a_pass(backend, workspace_bytes):
+    *on_host, labels = problem((3, 20), 16, 301, torch.bfloat16)
+    hidden, weight, _, on_card, upstream, classes = on_npu(*on_host, labels, torch.randn(2, 3, 20), torch.rand(301))
+    options = {"temperature": 0.7, "workspace_bytes": workspace_bytes}
+    pymmperf.linear_cross_entropy(hidden, weight, on_card)  # The first call tries the wide product.
+    with recorded() as calls:
+        *values, _ = pymmperf.linear_log_probs(
+            hidden, weight, on_card, return_entropy=True, return_metrics=True, **options
+        )
+        gradients = torch.autograd.grad(values, (hidden, weight), list(upstream))
+        pymmperf.linear_cross_entropy(
+            hidden, weight, on_card, class_weights=classes, label_smoothing=0.1, return_metrics=True
+        )
+    assert outside_the_ai_core(calls) == set() and syncs(calls) == 3
+    expected = exact_log_probs(*on_host[:2], None, labels, upstream.cpu(), temperature=0.7)
+    assert_all_close([x.detach().cpu() for x in (torch.stack(values), *gradients)], expected, 2e-2)
 
 
 @pytest.mark.parametrize("mode", ["micro_batch_mean", "sample_mean", "token_mean", "sqrt_weighted"])

@@ -24,7 +24,7 @@ class Objective:
 
     def __init__(self, settings: Settings, vocabulary: int, class_weights: Tensor | None) -> None:
         self._settings, self._vocabulary, self._class_weights = settings, vocabulary, class_weights
-        self._mean_class_weight = None if class_weights is None else class_weights.mean()
+        self._mean_class_weight = None if class_weights is None else class_weights.sum() / vocabulary
 
     def losses(self, statistics: Tensor, labels: Tensor) -> Tensor:
         row_max, sum_exp, target_logit, logit_total = statistics.unbind(1)[:4]

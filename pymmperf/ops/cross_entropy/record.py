@@ -21,7 +21,7 @@ class TokenRecord:
 
     def __init__(self, labels: Tensor, settings: Settings) -> None:
         self.statistics = labels.new_zeros((labels.numel(), COLUMNS), dtype=accumulation_dtype(settings.operand_dtype))
-        self.statistics[:, SUM_EXP] = 1
+        self.statistics[:, SUM_EXP].fill_(1)
         self._with_metrics = settings.with_metrics
         self.top_tokens = labels.new_full(
             (labels.numel() if self._with_metrics else 0,), settings.ignore_index, dtype=torch.int64
@@ -34,7 +34,7 @@ class TokenRecord:
             return
         self._at_label = logits.gather(1, label_columns(labels, logits.shape[1])[0])[:, 0]
         if self._with_metrics:
-            self._top = logits.max(1).indices
+            self._top = logits.argmax(1)
 
     def top_of_all_shards(self, by_shard: Tensor, shard: VocabularyShard) -> None:
         if self._with_metrics:
@@ -42,8 +42,8 @@ class TokenRecord:
             self._top = shard.gather(self._top + shard.start).gather(0, best_shard)[0]
 
     def add(self, rows: Tensor, statistics: Tensor, vocabulary: int) -> None:
-        kept = torch.nn.functional.pad(statistics, (0, COLUMNS - statistics.shape[1]))
-        kept[:, TARGET_LOGIT], kept[:, LOGIT_TOTAL] = self._at_label, statistics[:, LOGIT_TOTAL] / vocabulary
-        self.statistics.index_copy_(0, rows, kept)
+        kept = [*statistics.unbind(1), torch.zeros_like(statistics[:, 0])][:COLUMNS]
+        kept[TARGET_LOGIT], kept[LOGIT_TOTAL] = self._at_label.to(statistics.dtype), kept[LOGIT_TOTAL] / vocabulary
+        self.statistics.index_copy_(0, rows, torch.stack(kept, dim=1))
         if self._with_metrics:
             self.top_tokens.index_copy_(0, rows, self._top)

@@ -40,9 +40,7 @@ def host_view(tensor):
 
 
 def _matmul_backward(gradient, left, right, wanted):
-    with torch.enable_grad(), torch._C._SetExcludeDispatchKeyGuard(_Key.AutogradCPU, False):
-        operands = left.detach().requires_grad_(), right.detach().requires_grad_()
-        return torch.autograd.grad(torch.matmul(*operands), operands, gradient)
+    return (gradient @ right.mT).sum_to_size(left.shape), (left.mT @ gradient).sum_to_size(right.shape)
 
 
 def _wide_addmm(total, left, right, out_dtype, *, out, **factors):
