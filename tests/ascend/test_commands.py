@@ -70,7 +70,8 @@ def test_old_generations_use_the_fallback_with_a_message(new_process, soc, gener
 
 def test_the_benchmark_runs_and_saves_nothing(tmp_path):
     search_path = os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT)])
-    printed = run_python("-m", "bench", "--device", "npu", cwd=tmp_path, PYTHONPATH=search_path).stdout
+    without_steps = "--only", "^(?!steps)"  # The mock has no fused attention. tests/bench runs them on the CPU.
+    printed = run_python("-m", "bench", "--device", "npu", *without_steps, cwd=tmp_path, PYTHONPATH=search_path).stdout
     assert all(text in printed for text in ("'A2'", "ceiling", "pad_segments", "loss bf16", "Nothing was saved"))
     assert not list(tmp_path.iterdir())
     refused = run_python("-m", "bench", "--device", "npu", "--output", tmp_path / "a.json", check=False)

@@ -163,7 +163,7 @@ def test_kernels_run_after_a_queued_producer_and_the_host_does_not_wait():
         assert not host_view(x).any()  # What a kernel that overtook the queue would read, or change.
     assert torch.equal(few.cpu(), values[5:14]) and torch.equal(many.cpu()[0, :3], values[:3])
     assert torch.equal(statistics.cpu()[:, 0], values.amax(1))
-    torch.testing.assert_close(x.cpu(), values.exp())
+    torch.testing.assert_close(x.cpu(), values.clamp(max=0).exp())
 
 
 def test_kernels_go_to_the_current_stream_of_the_tensors_device():
@@ -193,7 +193,7 @@ def test_bad_arguments_are_refused_before_a_launch():
         native.softmax_statistics(x, labels, 0.0)
     with pytest.raises(TypeError, match="expected fp32, bf16 or fp16, got Int"):
         native.softmax_statistics(x.int(), labels.npu(), 0.0)
-    with pytest.raises(ValueError, match=r"factors must be a contiguous \[4, 4\]"):
+    with pytest.raises(ValueError, match=r"factors must be a contiguous \[4, 4 or 5\]"):
         native.softmax_gradient_(x, labels.npu(), x, 0.0)
 
 

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from pymmperf import causal_lm_loss, linear_cross_entropy
+from pymmperf import causal_lm_loss, linear_cross_entropy, linear_log_probs
 from pymmperf.backend.cuda import softmax
 from pymmperf.backend.kernels import OPS
 from pymmperf.cli.selftest import child
@@ -14,10 +14,13 @@ from pymmperf.cli.selftest.device_under_test import DeviceUnderTest
 from tests.support.loss_reference import (
     assert_all_close,
     exact,
+    exact_log_probs,
     loss_and_gradients,
+    plain_log_probs,
     plain_loss,
     problem,
     relative_error,
+    stacked,
 )
 
 FLOATS = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64], ids=str)
@@ -29,7 +32,7 @@ def by_definition(logits, labels, factors, softcap):
     z = softcap * (logits / softcap).tanh() if softcap else logits
     is_label, largest = torch.arange(z.shape[1]) == labels[:, None], z.amax(1)
     statistics = torch.stack([largest, (z - largest[:, None]).exp().sum(1), (z * is_label).sum(1), z.sum(1)], dim=1)
-    (gradient,) = torch.autograd.grad((scale * (z - shift).exp() - uniform * z - hit * z * is_label).sum(), logits)
+    (gradient,) = torch.autograd.grad(z, logits, scale * (z - shift).clamp(max=0).exp() - uniform - hit * is_label)
     return statistics.detach(), gradient
 
 
@@ -120,12 +123,11 @@ def test_one_pass_at_every_alignment_leaves_the_neighbours_alone(kernels, device
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("sharpness", [0.1, 1, 16])
-def test_one_pass_errors_are_those_of_plain_torch(device, autocast, reduction, sharpness, sixteen_bit_products):
+def test_one_pass_errors_are_those_of_plain_torch(device, autocast, sharpness, sixteen_bit_products):
     hidden, weight, _, labels = problem((24,), 32, 501, torch.float32 if autocast else torch.bfloat16)
     hidden, weights = (hidden.detach() * sharpness).requires_grad_(), torch.rand(24) * 1e-6
-    options = {"reduction": reduction, "upstream": 0.7}
+    options = {"upstream": 0.7}
     truth = exact(hidden.bfloat16(), weight.bfloat16(), None, labels, token_weights=weights, **options)
     mode = torch.autocast(device.type, torch.bfloat16, enabled=autocast)
     inputs, options["token_weights"] = (
@@ -140,6 +142,19 @@ def test_one_pass_errors_are_those_of_plain_torch(device, autocast, reduction, s
     for actual, stock, expected in zip(ours[1:], plain[1:], truth[1:], strict=True):
         assert actual.dtype == stock.dtype
         assert relative_error(actual.cpu(), expected) <= 1.5 * relative_error(stock.cpu(), expected)
+
+
+@pytest.mark.parametrize("sharpness", [0.01, 12], ids=["flat", "very peaked"])
+@pytest.mark.parametrize("budget", [12_000, 40_000], ids=["groups", "tiles"])
+def test_log_probs_errors_are_those_of_plain_torch(device, sharpness, budget, sixteen_bit_products):
+    hidden, weight, _, labels = problem((12,), 128, 301, torch.bfloat16, ignored=0)
+    hidden, upstream = (hidden.detach() * sharpness).requires_grad_(), torch.randn(2, 12)
+    truth = exact_log_probs(hidden, weight, None, labels, upstream, temperature=0.5)
+    inputs = hidden.to(device), weight.to(device), None, labels.to(device), upstream.to(device)
+    ours = loss_and_gradients(stacked(linear_log_probs), *inputs, temperature=0.5, workspace_bytes=budget)
+    plain = loss_and_gradients(stacked(plain_log_probs), *inputs, temperature=0.5)
+    for actual, stock, expected in zip(ours, plain, truth, strict=True):
+        assert relative_error(actual.cpu(), expected) <= 1.5 * relative_error(stock.cpu(), expected) + 1e-7
 
 
 def test_the_loss_of_finished_logits(device):
