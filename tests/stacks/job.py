@@ -118,5 +118,7 @@ def assert_same_run(found, expected, start, metrics, trained=("visual", "lm_head
     assert set(metrics) <= {name for entry in expected[1] for name in entry}
     for own, stock in zip(found[1], expected[1], strict=True):
         assert own.keys() == stock.keys()
-        for name in (name for name in stock if not re.search("time|second|speed|memory|flos|mfu", name)):
+        # While the policy equals the reference, every pair is a tie, which rounding may break.
+        skipped = "time|second|speed|memory|flos|mfu" + "|rewards/accuracies" * (stock.get("rewards/margins") == 0)
+        for name in (name for name in stock if not re.search(skipped, name)):
             assert own[name] == pytest.approx(stock[name], rel=2e-4, abs=2e-4), name

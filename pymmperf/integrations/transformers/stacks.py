@@ -90,7 +90,7 @@ def why_not_fused_under(trainer: Any, gets_scores: bool = True) -> str | None:
         return None
     needs_more = getattr(trainer, "use_weighting", False) or "sft" in getattr(trainer, "loss_types", ())  # Of DPO.
     gets_scores = gets_scores and not needs_more and not trainer.args.use_liger_kernel
-    readers = [module for module, name in _names_in_step(type(trainer)) if name == "logits"]
+    readers = [module for module, name in _names_in_step(trainer.__class__) if name == "logits"]
     is_read = not all(gets_scores and _is_served(module) for module in readers)
     own = vars(trainer).get("compute_loss"), getattr(getattr(trainer, "template", None), "compute_sft_loss", None)
     if is_read or any("logits" in _names_in(method) for method in own):
@@ -105,7 +105,7 @@ def why_not_fused_in_graph() -> str | None:
 
 def has_own_head(trainer: Any) -> bool:
     """TRL 1.20 asks for its head with this keyword."""
-    return trl_head.MODULE in sys.modules and any(x == trl_head.KEYWORD for _, x in _names_in_step(type(trainer)))
+    return trl_head.MODULE in sys.modules and any(x == trl_head.KEYWORD for _, x in _names_in_step(trainer.__class__))
 
 
 def is_swift(trainer: Any) -> bool:

@@ -39,6 +39,8 @@ def has_known_kernel() -> bool:
 class NextKernel:
     """Takes the place of TRL's kernel for one call, and tells `report` why it has left that to TRL, or None."""
 
+    _overrides: ExitStack
+
     def __init__(self, workspace_bytes: int | None, report: Callable[[str | None], None]) -> None:
         module = sys.modules[MODULE]
         if isinstance(earlier := getattr(module, _KERNEL), NextKernel):  # The call before has raised.
