@@ -95,6 +95,12 @@ def write(path, records):
         lambda images: with_parts(lambda _: {"type": "image", "text": None})(images) | {"images": images},
         with_parts(lambda name: {"type": "image", "image": name}),
         with_parts(lambda name: {"type": "image_url", "image_url": {"url": f"file://{name}"}}),
+        with_parts(lambda name: {"text": "", "image": name}),
+        lambda images: messages("a b c", image_paths=images),
+        lambda images: messages("".join(f"<img>{name}</img>\n" for name in images) + "a b c"),
+        lambda images: {
+            "messages": [{"role": "user", "content": "a b c", "images": images}, messages("")["messages"][1]]
+        },
         lambda images: {"prompt": "a b c", "completion": [{"role": "assistant", "content": "d e"}], "images": images},
     ],
 )
@@ -117,6 +123,14 @@ def test_every_schema_gives_the_same_samples(read, tmp_path, schema):
 def test_every_form_of_json_gives_the_same_samples(read, tmp_path, encode):
     (path := tmp_path / "data").write_bytes(encode(list(map(llava, IMAGES))))
     assert read(path)[1:] == (3, EXPECTED, {})
+
+
+def test_a_bad_first_or_last_line_hides_no_other(read, tmp_path):
+    cut = '{"text": "中'.encode()[:-1]
+    (path := tmp_path / "data").write_bytes(as_lines([[llava([])], *map(llava, IMAGES)]).encode() + cut)
+    data = read(path)
+    first, last = data.problems["malformed record"]
+    assert data.samples == EXPECTED and "line 1: expected an object" in first and "line 5" in last and "UTF-8" in last
 
 
 def test_embedded_images_and_a_draw_from_several_files(read, folder, tmp_path):
@@ -178,6 +192,9 @@ def test_records_that_are_left_out_are_counted_and_named(run, folder, tmp_path):
     [
         (b"", "there are no records"),
         (b'[{"text": "a"}, {"text"', "not valid JSON after 1 records"),
+        (b'[\n{"text": "a"}\n]\n{"text": "b"}', "not valid JSON after 1 records"),
+        (b"ARROW1\0\0", "expected Parquet"),
+        (b'{"input_ids": [1], "pixel_values": [0]}', "before the processor"),
         (b"PAR1 cut short", "cannot read"),
         ('{"text": "é"}'.encode("cp1252"), "in UTF-8"),
         (gzip.compress(b'{"text": "a"}')[:-6], "cannot read"),

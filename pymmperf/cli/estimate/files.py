@@ -17,6 +17,8 @@ import numpy as np
 from pymmperf.ops.checks import IntArray
 
 _PARQUET_BATCH = 64  # Rows may hold whole images.
+_WHOLE_JSON = re.compile(r"\[(?!.*\]\s*\n\s*[\[{])|\{\s*[\r\n]")
+"""The start of an array, unless that is only the first line of a JSONL file, or of an indented object."""
 
 
 class Record(NamedTuple):
@@ -60,18 +62,14 @@ class DataFile:
             if index in wanted and line is None:
                 yield Record(self.path, f"record {index + 1}", value)
             elif index in wanted:
-                try:
-                    value = json.loads(value)
-                except (ValueError, RecursionError) as error:
-                    value = ValueError(str(error).replace("line 1 ", ""))
-                yield Record(self.path, f"line {line}", value)
+                yield Record(self.path, f"line {line}", _parsed_line(value))
 
     def _json_entries(self) -> Iterator[tuple[int | None, Any]]:
         """Yield the numbers and texts of a JSONL file's lines, or None and each value of any other JSON."""
         opener: Any = gzip.open if self._magic.startswith(b"\x1f\x8b") else open
         with opener(self.path, "rb") as file:
             encoding, text = _start_of(file)
-            if re.match(r"\[|\{\s*[\r\n]", text):
+            if _WHOLE_JSON.match(text):
                 # ijson takes only UTF-8, and would go round the recoder if it saw more of the file than `read`.
                 stream = (
                     file if encoding == "utf-8" else SimpleNamespace(read=EncodedFile(file, "utf-8", encoding).read)
@@ -79,7 +77,7 @@ class DataFile:
                 yield from ((None, value) for value in _json_values(stream, is_array=text[0] == "["))
             else:
                 # Files that were joined repeat their byte-order mark.
-                lines = (line.lstrip("\ufeff") for line in io.TextIOWrapper(file, encoding))
+                lines = (line.lstrip("\ufeff") for line in io.TextIOWrapper(file, encoding, "surrogateescape"))
                 yield from ((number, line) for number, line in enumerate(lines, 1) if line and not line.isspace())
 
     def _parquet(self) -> Any:
@@ -109,12 +107,22 @@ class DataFile:
             raise ValueError(f"cannot read {self.path}: {reason}") from None
 
 
+def _parsed_line(line: str) -> Any:
+    try:
+        return json.loads(line.encode())
+    except UnicodeError:
+        return ValueError("its text is not in UTF-8")
+    except (ValueError, RecursionError) as error:
+        return ValueError(str(error).replace("line 1 ", ""))
+
+
 def _json_values(stream: Any, is_array: bool) -> Iterator[Any]:
     import ijson
 
     count = 0
     try:
-        for value in ijson.items(stream, "item" if is_array else "", multiple_values=True):
+        # Nothing may follow an array, since ijson would pass over the records there.
+        for value in ijson.items(stream, "item" if is_array else "", multiple_values=not is_array):
             count += 1
             yield value
     except ijson.JSONError as error:
@@ -127,7 +135,8 @@ def _json_values(stream: Any, is_array: bool) -> Iterator[Any]:
 def _start_of(file: IO[bytes]) -> tuple[str, str]:
     head = file.read(4096)
     file.seek(0)
-    encoding = json.detect_encoding(head)
+    if (encoding := json.detect_encoding(head)) == "utf-8" and b"\0" in head:
+        raise UnicodeError("it is binary")
     return encoding, head.decode(encoding, errors="ignore").lstrip()
 
 

@@ -18,7 +18,11 @@ _ROLES = {
     # Not every chat template takes a tool's turn, and its tokens cost what a user's do.
     **dict.fromkeys(("tool", "observation", "function", "tool_response"), "user"),
 }
-_OTHER_MEDIA = ("video", "videos", "audio", "audios", "video_url", "audio_url", "input_audio")
+_IMAGE_KEYS, _OTHER_MEDIA = (
+    tuple(f"{name}{ending}" for name in names for ending in ("s", "", "_path", "_paths", "_file", "_files", "_url"))
+    for names in (("image", "img"), ("video", "audio", "input_audio"))
+)
+_IMAGE_TAG = re.compile(r"<img>([^<>\n]+\.(?:jpe?g|png|webp|bmp|gif|tiff?))</img>\n?", re.IGNORECASE)
 _PLACEHOLDER = re.compile(r"<image>\n?|\n<image>$")
 
 
@@ -59,12 +63,9 @@ def parse(record: Any) -> Chat | Tokenized:
     if not isinstance(record, dict):
         raise _malformed(f"expected an object, got {_shown(record)}")
     record = _without_nulls(record)
-    if key := next((key for key in _OTHER_MEDIA if record.get(key)), None):
-        raise UnusableRecord("video or audio", f"it has {key!r}, and only images and text are estimated")
+    images = _images_in(record)
     if "chosen" in record and "rejected" in record:
         raise UnusableRecord("preference pair", "it has 'chosen' and 'rejected', and only fine-tuning is estimated")
-    given = record.get("images") or record.get("image") or []
-    images = list(given) if isinstance(given, list) else [given]
     if "input_ids" in record and not images and "pixel_values" not in record:
         return _tokenized(record)
     if (key := next((key for key in ("conversations", "messages", "conversation") if key in record), None)) is not None:
@@ -76,6 +77,8 @@ def parse(record: Any) -> Chat | Tokenized:
             messages += [{"role": role, "content": value}] if isinstance(value, str) else _messages(key, value)
     elif isinstance(record.get("text"), str):
         return Chat([Turn("text", _PLACEHOLDER.sub("", record["text"]) if images else record["text"])], images)
+    elif "input_ids" in record:
+        raise UnusableRecord("unknown schema", "it has 'input_ids' and images; give the records before the processor")
     else:
         raise UnusableRecord("unknown schema", f"expected {_EXPECTED}; found the keys {_shown(list(record), 120)}")
 
@@ -83,6 +86,8 @@ def parse(record: Any) -> Chat | Tokenized:
     turns, inline, places = [Turn("system", "\n".join(preamble))] if preamble else [], [], 0
     for message in messages:
         role, text, parts = _turn(message)
+        if role == "user" and not images:  # Qwen-VL's first format has the paths in the text.
+            parts, text = parts + _IMAGE_TAG.findall(text), _IMAGE_TAG.sub("", text)
         inline += [part for part in parts if part is not None]
         text, count = _PLACEHOLDER.subn("", text) if role == "user" else (text, 0)
         places += count + parts.count(None)
@@ -91,6 +96,18 @@ def parse(record: Any) -> Chat | Tokenized:
     if places > len(images):
         raise _malformed(f"its text has places for {places} images, but it names {len(images)}")
     return Chat(turns, images)
+
+
+def _images_in(fields: dict[str, Any]) -> list[Any]:
+    """Return the images that a record, a turn or a part names. Other media are refused."""
+    if key := next((key for key in _OTHER_MEDIA if fields.get(key)), None):
+        raise _other_media(key)
+    given = next((fields[key] for key in _IMAGE_KEYS if fields.get(key)), [])
+    return list(given) if isinstance(given, list) else [given]
+
+
+def _other_media(key: str) -> UnusableRecord:
+    return UnusableRecord("video or audio", f"it has {key!r}, and only images and text are estimated")
 
 
 def _messages(key: str, value: Any) -> list[Any]:
@@ -113,17 +130,19 @@ def _turn(message: Any) -> tuple[str, str, list[Any]]:
         raise _malformed(f"a turn needs 'role' and 'content', or 'from' and 'value', got {_shown(message)}")
     if (known := _ROLES.get(str(role).strip().lower())) is None:
         raise _malformed(f"expected a role such as 'user', 'human', 'assistant' or 'gpt', got {_shown(role)}")
-    texts, images = [], []
+    texts, images = [], _images_in(message)
     for given in [content] if isinstance(content, str) else content or []:
         part = _without_nulls(given) if isinstance(given, dict) else {"text": given}
         kind = part.get("type") or next(iter(part), None)
         if kind in _OTHER_MEDIA:
-            raise UnusableRecord("video or audio", f"it has {kind!r}, and only images and text are estimated")
-        if kind in ("image", "image_url"):
-            images.append(next((part[key] for key in ("image", "image_url", "url", "path") if key in part), None))
-        elif isinstance(part.get("text"), str):
+            raise _other_media(kind)
+        found = _images_in(part)
+        if not found and kind in ("image", "image_url"):
+            found = [part.get("url", part.get("path"))]
+        images += found
+        if isinstance(part.get("text"), str):
             texts.append(part["text"])
-        else:
+        elif not found:
             raise _malformed(f"expected a part of the type 'text' or 'image', got {_shown(given)}")
     return known, "".join(texts + calls), images
 
