@@ -27,18 +27,26 @@ def all_gather_equal(x: Tensor, group: dist.ProcessGroup) -> Tensor:
     return gathered.to(x.device)
 
 
-def all_to_all_flat(x: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
-    """Give each rank its run of the elements of `x`, and join the runs that arrive. Not differentiable."""
-    return start_all_to_all(x, sent, received, group)()
+def all_to_all_flat(
+    x: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup, is_even: bool = False
+) -> Tensor:
+    """Give each rank its run of the elements of `x`, and join the runs that arrive. Not differentiable.
+
+    Args:
+        is_even: all runs of all ranks are equally long, so the library's plain all-to-all serves. All ranks must agree.
+    """
+    return start_all_to_all(x, sent, received, group, is_even)()
 
 
-def start_all_to_all(x: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Callable[[], Tensor]:
+def start_all_to_all(
+    x: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup, is_even: bool = False
+) -> Callable[[], Tensor]:
     """Start `all_to_all_flat`, and return the function that waits for its result."""
     if group.size() == 1:
         return lambda: x.new_empty(sum(received)).copy_(x.detach().reshape(-1))
     carried, size, device = _carried_by(group, x), x.element_size(), x.device
     result = carried.new_empty(sum(received))
-    splits = [count * size for count in received], [count * size for count in sent]
+    splits = [None if is_even else [count * size for count in counts] for counts in (received, sent)]
     work = dist.all_to_all_single(as_bytes(result), as_bytes(carried), *splits, group=group, async_op=True)
 
     def wait() -> Tensor:

@@ -35,6 +35,7 @@ class Division:
         self._repeats_rows, self._has_padding = held > length, held < sizes.sum()
         in_order = np.array_equal(runs[:, 2], starts_of(runs[:, 3]))
         self._is_plain_split = in_order and not self._repeats_rows and not self._has_padding
+        self.is_even_split = self._is_plain_split and length > 0 and bool((sizes == sizes[0]).all())
         self._tables: dict[tuple[str, int], Tensor] = {}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -66,6 +67,8 @@ class Division:
         if self._suits_table(slabs) and (whole.is_contiguous() or len(self.runs) > 2 * len(self.sizes)):
             source = whole.reshape(slabs * self.length, row)
             return copy_segments(source, self._table("to_blocks", slabs), 0, 1, [rows], 0, 1.0, False, backend).view(-1)
+        if self.is_even_split:  # One transposing copy, rather than a copy for each rank.
+            return whole.unflatten(dim, (len(self.sizes), int(self.sizes[0]))).movedim(dim, 0).contiguous().view(-1)
         blocks = whole.new_zeros(rows * row) if self._has_padding else whole.new_empty(rows * row)
         for in_whole, in_block in self._run_views(whole, blocks, dim):
             in_block.copy_(in_whole)
@@ -86,6 +89,9 @@ class Division:
             for in_whole, in_block in self._run_views(total, blocks, dim):
                 in_whole.add_(in_block, alpha=scale)
             return total.to(blocks.dtype)
+        if self.is_even_split and scale == 1:
+            shards = blocks.view(len(self.sizes), *with_rows(shape, dim, int(self.sizes[0])))
+            return shards.movedim(0, dim).contiguous().view(shape)
         whole = blocks.new_empty(shape)
         for in_whole, in_block in self._run_views(whole, blocks, dim):
             if scale == 1:

@@ -85,7 +85,8 @@ def _all_to_all(scattered: Axis, gathered: Axis, backend: str, x: Tensor) -> Ten
         with_rows(x.shape, dim, int(division.sizes[group.rank()])), gathered.dim, gathered.division.length
     )
     sent, received = division.block_sizes(x.shape, dim), gathered.division.block_sizes(shape, gathered.dim)
-    blocks = all_to_all_flat(division.to_blocks(x, dim, backend), sent, received, group)
+    is_even = division.is_even_split and gathered.division.is_even_split
+    blocks = all_to_all_flat(division.to_blocks(x, dim, backend), sent, received, group, is_even)
     return gathered.division.from_blocks(blocks, shape, gathered.dim, 1.0, backend)
 
 
