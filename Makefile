@@ -43,7 +43,7 @@ test-older: $(OLDER:%=$(VENV)/transformers-%-installed) native
 # `make test` runs these on the newer megatron-core.
 test-megatron: $(VENV)/megatron-installed native
 	PYTHONPATH=$(abspath $(VENV))/megatron-site $(BIN)/python -m pytest tests/integrations/test_megatron.py \
-		tests/compat/test_hetero_parallel.py -k 'megatron or example' $(ARGS)
+		tests/compat/test_hetero_parallel.py tests/compat/test_switched_models.py -k 'megatron or example or vlm_losses' $(ARGS)
 
 # The stack trl-0.29 has its pins in tests/stacks/trl-0.29.txt, and its tests in test_trl.py beside them.
 test-stacks: $(STACKS:%=$(VENV)/stack-%-installed) native
