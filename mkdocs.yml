@@ -28,6 +28,7 @@ nav:
       - balancing.md
       - losses.md
       - layouts.md
+      - mindspeed.md
       - ops.md
       - backends.md
       - cuda.md

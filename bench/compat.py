@@ -266,6 +266,7 @@ _HOST_CALLS: dict[str, Callable[[Any], Run]] = {
     "VLMModel loss from logits": _hosts_vlm_loss,
     "FSDP2 all_to_all": partial(_hosts_all_to_all, "fsdp_cp", 2 * _TOKENS),
     "FSDP2 all_to_all, uneven": partial(_hosts_all_to_all, "fsdp_cp", 2 * _TOKENS - 1),
+    "FSDP2 all_to_all, 64 tokens": partial(_hosts_all_to_all, "fsdp_cp", 64),
     "FSDP2 split and gather": partial(_hosts_split_and_gather, "fsdp_cp", "{}"),
     "FSDP2 load-balanced split and gather": partial(_hosts_split_and_gather, "fsdp_cp", "load_balanced_{}"),
     "FSDP2 packed split and gather": _hosts_packed,

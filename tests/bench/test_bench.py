@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from bench import compat
 from bench.image_sizes import patches, read_sizes
 from tests.support.helpers import run_python
 
@@ -30,3 +31,10 @@ def test_the_command_writes_a_result_file(tmp_path):
     for case in results["cases"]:
         assert case["name"] in printed and {"native", "fallback"} < {row["name"] for row in case["contenders"]}
         assert all(len(row["samples_seconds"]) == 2 for row in case["contenders"])
+
+
+def test_a_folder_without_the_host_is_refused(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["compat", str(tmp_path)])
+    with pytest.raises(SystemExit):
+        compat.main()
+    assert "loss_func.py; name a checkout of MindSpeed-MM" in capsys.readouterr().err
