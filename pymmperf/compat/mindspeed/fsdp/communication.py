@@ -76,7 +76,7 @@ def _gather(x: Tensor, axis: Axis, grad_scale: str | None) -> Tensor:
 
 def _contiguous(name: str, sizes: Any, group: dist.ProcessGroup) -> Division:
     """The host's lists may hold tensors of one number."""
-    numbers = [size.item() if isinstance(size, Tensor) else size for size in sizes]
+    numbers: list[Any] = [size.item() if isinstance(size, Tensor) else size for size in sizes]
     return contiguous_division(*checked_sizes(name, numbers, group).tolist())
 
 
