@@ -50,10 +50,10 @@ def image_steps(name, ranks, steps=STEPS):
     ]
 
 
-def assert_cuts_change_nothing(name, wrap=ddp, prepare=lambda model: model):
+def assert_cuts_change_nothing(name, wrap=ddp, prepare=lambda model: model, steps=STEPS):
     model = prepare(tiny(name))
     handle = patch_model(model, balance_tokens=True)
-    assert_follows(model, wrap(model), prepare(tiny(name)), image_steps(name, dist.get_world_size()))
+    assert_follows(model, wrap(model), prepare(tiny(name)), image_steps(name, dist.get_world_size(), steps))
     assert not handle.skipped and handle.total.cuts >= dist.get_world_size()
     return handle
 
@@ -64,7 +64,7 @@ def decoder_inputs(model, batch):
     def stop(_decoder, _args, kwargs):
         raise StopIteration(kwargs)
 
-    hook = model.get_decoder().register_forward_pre_hook(stop, with_kwargs=True)
+    hook = getattr(model.model, "language_model", model.model).register_forward_pre_hook(stop, with_kwargs=True)
     with hook, pytest.raises(StopIteration) as stopped:
         model(**batch)
     return stopped.value.value

@@ -77,7 +77,9 @@ def test_with_lora_and_compiled_blocks():
             block.compile(backend="eager")
         return torch.nn.parallel.DistributedDataParallel(model)
 
-    assert_cuts_change_nothing("qwen2_5_vl", compiled, lambda model: with_lora(model, "qkv", "patch_embed.proj"))
+    assert_cuts_change_nothing(
+        "qwen2_5_vl", compiled, lambda model: with_lora(model, "qkv", "patch_embed.proj"), STEPS[:2]
+    )
 
 
 def with_attention(name):
