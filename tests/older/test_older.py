@@ -89,8 +89,7 @@ def test_encoders_are_balanced(name):
 def test_tokens_are_balanced(name):
     model = tiny(name)
     handle = patch_model(model, balance_tokens=True)
-    expected = ["cut_images"] if IS_4 and name.startswith("glm4v") else []
-    assert list(handle.skipped) == expected
+    assert not handle.skipped
     assert_follows(model, ddp(model), tiny(name), uneven_steps(name, 2))
     assert handle.calls["balance_tokens"] == 3 and handle.tokens.total.bytes_moved
 
