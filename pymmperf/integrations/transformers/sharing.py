@@ -35,6 +35,11 @@ from pymmperf.ops.lengths import starts_of
 # A branch takes an attention call of its own, which a chat template's few tokens would not repay.
 _MIN_TOKENS, _MIN_SHARE = 8, 1 / 8
 _UNDERSTOOD = {"input_ids", "inputs_embeds", "labels", "shift_labels", "logits_to_keep", "seq_idx", *DOCUMENT_FIELDS}
+# transformers' own arguments, which may have as many entries as there are rows, but do not act on a row's text.
+_NOT_BY_ROW = {
+    *("second_per_grid_ts", "video_second_per_grid", "pixel_attention_mask", "image_sizes", "batch_num_images"),
+    *("audio_feature_lengths", "rope_deltas", "cache_position", "cu_seq_lens_k"),
+}
 _RANDOM_SETTING = re.compile("dropout|drop_prob|drop_path|layerdrop|jitter|noise")
 _DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout
 
@@ -94,6 +99,12 @@ class CallSharing:
         ]
         """Further arguments with an integer for each token, such as token types."""
         self._unexplained = {name: x for name, x in others.items() if name not in self.token_fields}
+        self._by_row = {
+            name: x
+            for name, x in self._unexplained.items()
+            if isinstance(x, Tensor) and x.shape[:1] == shape[:1] and name not in _NOT_BY_ROW
+        }
+        """Further arguments with an entry for each row, such as a task's number, which may act on all of its tokens."""
         self._item_keys: list[tuple[int, Callable[[], IntArray | None]]] = []
         self._has_unknown_places: str | None = None
         self._seeks_copies: list[list[bool]] = []
@@ -120,7 +131,8 @@ class CallSharing:
         parts = _split_items(tower, modality, data, sizes)
         # An argument with an entry for each item, such as a video's frame rate, counts as a part of the items.
         by_item = {name: x for name, x in extras.items() if getattr(x, "shape", ())[:1] == (len(parts),)}
-        self._unexplained = {name: x for name, x in self._unexplained.items() if name not in by_item}
+        constants = {name for name, x in by_item.items() if not getattr(x, "requires_grad", False)}
+        self._unexplained = {name: x for name, x in self._unexplained.items() if name not in constants}
         own_sizes = [None] * len(parts) if sizes is None else sizes.split(1)[: len(parts)]
         firsts = first_copies(
             [[part, *(x[index] for x in by_item.values())] for index, part in enumerate(parts)],
@@ -210,8 +222,17 @@ class CallSharing:
         if self._family.relative_positions:
             positions = positions - np.repeat(positions[:, starts_of(lengths)], lengths, axis=1)
         fields = (self._host[name].numpy() for name in self.token_fields)
-        columns = [x.ravel()[real] for x in (ids, items, *fields)]
+        columns = [x.ravel()[real] for x in (ids, items, self._row_keys(len(ids)).repeat(ids.shape[1]), *fields)]
         return np.column_stack([*columns, np.ascontiguousarray(positions.T).view(np.int64)])
+
+    def _row_keys(self, rows: int) -> IntArray:
+        """For each row, the first one whose further arguments are equal."""
+        if not self._by_row:
+            return np.zeros(rows, dtype=np.int64)
+        firsts = first_copies(list(zip(*self._by_row.values(), strict=True)), [None] * rows)
+        if firsts.any():
+            self.notes.append(f"any tokens between rows that differ in {' or '.join(self._by_row)}")
+        return firsts
 
     def _why_not_exact(self, kernel: Kernel) -> str | None:
         family = self._family

@@ -75,6 +75,24 @@ def test_only_equal_positions_frame_rates_and_masks_are_shared():
         assert handle.shared.last.tokens == 0
 
 
+@pytest.mark.parametrize("name, content, dtype", [("llama", {}, torch.int64), ("llava", {"images": 1}, torch.float32)])
+def test_rows_that_differ_in_an_unknown_argument_share_nothing(name, content, dtype):
+    def add_task(_decoder, args, kwargs):
+        states = kwargs["inputs_embeds"] if content else model.get_input_embeddings()(kwargs.pop("input_ids"))
+        return args, kwargs | {
+            "inputs_embeds": states + kwargs.pop("task")[:, None, None] * torch.arange(states.shape[2])
+        }
+
+    batch = collate(answers(name, 0, [[1], [2], [3]], **content)) | {"task": torch.tensor([1, 0, 1], dtype=dtype)}
+    for key in batch.keys() & {"input_ids", "attention_mask", "labels"}:  # Enough text before any image to be shared.
+        batch[key] = torch.cat([batch[key][:, -2:-1].repeat(1, 12), batch[key]], 1)
+    (model := tiny(name)).get_decoder().register_forward_pre_hook(add_task, with_kwargs=True)
+    expected, handle = model(**batch).loss, patch_model(model, share_prefixes=True)
+    with pytest.warns(RuntimeWarning, match="between rows that differ in task"):
+        torch.testing.assert_close(model(**batch).loss, expected)
+    assert handle.shared.last.tokens == 12 + length_of_prompt(name, **content)
+
+
 def test_a_branch_never_begins_inside_a_block_that_attends_both_ways():
     handle = patch_model(model := tiny("gemma3_vl"), share_prefixes=True)
     batch = collate(answers("gemma3_vl", 0, [[1, 2, 3, 4], [5, 6, 7, 8], [1, 2, 3, 4, 5]]))
