@@ -72,6 +72,7 @@ def checked_head(
         head = Head(*operands, settings := checked_settings(*operands, *options))
         metadata.same = head.options() | {
             "the width of the head": None if weight is None else weight.shape[1],
+            "the width of hidden": None if weight is None else hidden.shape[-1],  # A low-rank bias adds to it.
             # These decide which collectives the gradients take.
             "the dtype of [hidden, weight, bias]": [getattr(x, "dtype", None) for x in operands],
             "requires_grad of [hidden, weight, bias]": [needs_gradient(x) for x in operands],

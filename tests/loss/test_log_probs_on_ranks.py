@@ -45,6 +45,10 @@ def test_class_weights_and_low_memory_with_a_sharded_head():
         linear_cross_entropy(hidden, weight, labels, vocab_group=group, class_weights=torch.ones(53) * dist.get_rank())
     with pytest.raises(ValueError, match="with_entropy is False on rank 0"):
         linear_cross_entropy(hidden, weight, labels, vocab_group=group, return_metrics=dist.get_rank() == 1)
+    factor = weight.new_ones(len(weight), 1 + dist.get_rank())
+    wider = torch.nn.functional.pad(hidden, (0, factor.shape[1]))
+    with pytest.raises(ValueError, match="the width of hidden"):
+        linear_cross_entropy(wider, weight, labels, bias=factor, vocab_group=group)
 
 
 @on_ranks(2, 4)

@@ -103,6 +103,16 @@ def test_a_low_rank_bias_under_autocast_and_checkpointing(backend):
         assert_all_close(actual, [values, of_hidden, of_joined[:, :-3], of_joined[:, -3:]], 3e-2)
 
 
+@pytest.mark.parametrize("low_memory", [False, True])
+def test_autocast_around_backward_leaves_an_fp32_head_alone(backend, low_memory):
+    hidden, joined, _, labels = problem()
+    factor = joined.detach()[:, -3:].requires_grad_()
+    loss = linear_cross_entropy(hidden, joined[:, :-3], labels, bias=factor, low_memory=low_memory)
+    (expected,) = torch.autograd.grad(loss, factor, retain_graph=True)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(torch.autograd.grad(loss, factor)[0], expected)
+
+
 def test_it_compiles_to_one_graph(backend):
     inputs = *problem(), torch.randn(2, 3, 7)
     compiled = torch.compile(stacked(linear_log_probs), fullgraph=True, backend="aot_eager")

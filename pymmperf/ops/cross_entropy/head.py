@@ -151,11 +151,14 @@ class Head:
         is_first = total is None
         if total is None:
             total = self._new_weight_sum(is_last)
-        for span in [slice(None)] if self._adds_whole(total.dtype) else self._spans():
-            self._accumulate("tile", total[span], logit_gradient[:, span].T, hidden, overwrite=is_first)
+        self._add_by_class(total, logit_gradient, hidden, overwrite=is_first)
         if is_last and total.dtype != weight.dtype:
             total = self._new_weight_sum(is_last=True).copy_(total)
         self.weight_gradient = total
+
+    def _add_by_class(self, total: Tensor, logit_gradient: Tensor, hidden: Tensor, overwrite: bool) -> None:
+        for span in [slice(None)] if self._adds_whole(total.dtype) else self._spans():
+            self._accumulate("tile", total[span], logit_gradient[:, span].T, hidden, overwrite)
 
     def _new_weight_sum(self, is_last: bool) -> Tensor:
         # A single chunk has nothing to accumulate.
@@ -199,8 +202,8 @@ class LowRankHead(Head):
 
     def add_bias_gradient(self, logit_gradient: Tensor, hidden: Tensor) -> None:
         if self.bias_gradient is None:
-            self.bias_gradient = torch.zeros_like(self._factor, dtype=self._sum_dtype)
-        self.bias_gradient += torch.mm(logit_gradient.T, hidden[:, self._width :])
+            self.bias_gradient = self._factor.new_zeros(self._factor.shape, dtype=self._sum_dtype)
+        self._add_by_class(self.bias_gradient, logit_gradient, hidden[:, self._width :], overwrite=False)
 
 
 class NoHead:
