@@ -37,7 +37,7 @@ _TEXT_LENGTHS, _PADDING = (24, 22, 7), 3
 
 
 def check_family(model: nn.Module, batches: Sequence[Mapping[str, Any]], *, tolerance: float = 1e-3) -> None:
-    """Compare a model's family, built in or registered, with the stock model, and raise an error that names each fault.
+    """Compare a model's family, built in or registered, with the stock model, and name each mismatch in an error.
 
     It runs in one process, on a copy of the model in fp32, so a model with few layers and random weights is best. It
     rehearses what each rank would do: the dummy call of a text-only rank, encoding every item apart from the others,
@@ -51,7 +51,7 @@ def check_family(model: nn.Module, batches: Sequence[Mapping[str, Any]], *, tole
         tolerance: of the loss, and of each parameter's gradient relative to its norm.
 
     Raises:
-        AssertionError: with a line for each fault, which names the field to correct.
+        AssertionError: with a line for each mismatch, which names the field to correct.
         TypeError, ValueError: if the model has no family, or if the stock model fails on a batch or is random.
         RuntimeError: in a job with several ranks.
 
@@ -73,9 +73,11 @@ def check_family(model: nn.Module, batches: Sequence[Mapping[str, Any]], *, tole
     family = without_unsupported(target, stock_class, family)[0]
     with torch.enable_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "patch_model|pymmperf")
-        faults = _Check(target.float().train().requires_grad_(), family, tolerance).run(batches)
-    if faults:
-        raise AssertionError("\n- ".join([f"The family of {type(target).__name__} does not fit the model:", *faults]))
+        mismatches = _Check(target.float().train().requires_grad_(), family, tolerance).run(batches)
+    if mismatches:
+        raise AssertionError(
+            "\n- ".join([f"The family of {type(target).__name__} does not fit the model:", *mismatches])
+        )
 
 
 def _is_labelled(batch: Any) -> bool:
@@ -96,14 +98,14 @@ class _Case(NamedTuple):
     """Each call that the stock model makes of an encoder, with the index of its tower."""
 
 
-class _Fault(Exception):
+class _Mismatch(Exception):
     """A finding, whose message needs no class name in front of it."""
 
 
 class _Check:
     def __init__(self, model: Any, family: ModelFamily, tolerance: float) -> None:
         self._model, self._family, self._tolerance = model, family, tolerance
-        self._faults: dict[str, str] = {}
+        self._mismatches: dict[str, str] = {}
 
     def run(self, batches: Sequence[Mapping[str, Any]]) -> list[str]:
         family = self._family
@@ -112,8 +114,8 @@ class _Check:
             self._parameters = [
                 Parameters.of(resolve(self._model, tower.encoder), tower.spec.argument_keys) for tower in family.towers
             ]
-        if self._faults:
-            return list(self._faults.values())
+        if self._mismatches:
+            return list(self._mismatches.values())
 
         given = [self._case(f"batch {index}", batch) for index, batch in enumerate(batches)]
         if self._difference(self._step(given[0].batch), given[0].stock) is not None:
@@ -124,36 +126,36 @@ class _Check:
                 self._check_calls(case)
         for index, tower in enumerate(family.towers):
             used = [case for case in given if any(called == index for called, _ in case.calls)]
-            if not used and not self._faults:
+            if not used and not self._mismatches:
                 raise ValueError(f"no batch has {' or '.join(each.data for each in tower.modalities)}")
             with self._noting(f"the blank or features of {tower.encoder} would fail on a text-only rank"):
                 self._check_blank(index, tower)
             for case in used:
                 with self._noting(f"the spec of {tower.encoder} fails when each item is encoded alone", case):
                     self._check_items(index, tower, case)
-        if not self._faults:
+        if not self._mismatches:
             with self._noting("DDP would wait on a text-only rank"):
                 self._check_coverage(given, made[-1])
-        has_wrong_calls = any("calls" in topic for topic in self._faults)
+        has_wrong_calls = any("calls" in topic for topic in self._mismatches)
         for case in (*given, *made):
             with self._noting("the fused loss is wrong, so check trust_head and softcap", case):
                 self._check_patch(case)
             if family.balance_tokens and not has_wrong_calls:
                 with self._noting("balance_tokens is wrong, so check the fields that describe the decoder", case):
                     self._check_patch(case, balance_tokens=True, fuse_loss=False)
-        if family.balance_tokens and not self._faults:
+        if family.balance_tokens and not self._mismatches:
             with self._noting("share_prefixes is wrong, so check relative_positions", made[0]):
                 self._check_patch(made[0], share_prefixes=True, fuse_loss=False)
-        return list(self._faults.values())
+        return list(self._mismatches.values())
 
     @contextmanager
     def _noting(self, topic: str, case: _Case | None = None) -> Iterator[None]:
-        """Keep the first fault of each kind."""
+        """Keep the first mismatch of each kind."""
         try:
             yield
         except Exception as error:
-            cause = str(error) if isinstance(error, _Fault) else f"{type(error).__name__}: {error}"
-            self._faults.setdefault(topic, f"{topic}{'' if case is None else f' (on {case.name})'}: {cause}")
+            cause = str(error) if isinstance(error, _Mismatch) else f"{type(error).__name__}: {error}"
+            self._mismatches.setdefault(topic, f"{topic}{'' if case is None else f' (on {case.name})'}: {cause}")
 
     def _step(self, batch: Mapping[str, Any]) -> _Result:
         loss = self._model(**batch).loss
@@ -202,14 +204,14 @@ class _Check:
         planned = [(index, each) for index, x in enumerate(towers) for each in present_modalities(x, inputs, host)]
         expected, found = ([towers[index].encoder for index, _ in calls] for calls in (planned, case.calls))
         if expected != found:
-            raise _Fault(f"they promise the calls {expected}, in this order, but the model makes {found}")
+            raise _Mismatch(f"they promise the calls {expected}, in this order, but the model makes {found}")
         for (index, modality), (_, arguments) in zip(planned, case.calls, strict=True):
             if modality.item_sizes is not None:
                 said = read_sizes(
                     "item_sizes", modality.item_sizes(inputs[modality.data], host.get(modality.sizes or ""))
                 )
                 if not np.array_equal(said, seen := read_own_sizes(towers[index].spec, arguments)):
-                    raise _Fault(
+                    raise _Mismatch(
                         f"item_sizes of {modality.data} gives {said.tolist()}, but the encoder gets {seen.tolist()}"
                     )
 
@@ -223,12 +225,12 @@ class _Check:
         with self._encoding(index, encode):
             features = self._dummy_features(tower)
         if len(calls) != 1:
-            raise _Fault(f"{tower.features} calls the encoder {len(calls)} times, and not once")
+            raise _Mismatch(f"{tower.features} calls the encoder {len(calls)} times, and not once")
         runner, encoder = _runner_of(tower), resolve(self._model, tower.encoder)
         with self._encoding(index, lambda forward, arguments: run_dummy(runner, encoder, forward, arguments, None)):
             features += self._dummy_features(tower)
         if not all(x.isfinite().all() for x in self._gradients(_zero_from(features)).values()):
-            raise _Fault("its gradients are not finite")
+            raise _Mismatch("its gradients are not finite")
 
     def _dummy_features(self, tower: Tower) -> list[Tensor]:
         device, features = self._model.get_input_embeddings().weight.device, resolve(self._model, tower.features)
@@ -247,7 +249,7 @@ class _Check:
         needed = {name for case in given for name in case.stock.gradients} - reached
         missed = [name for name, each in self._model.named_parameters() if name in needed and id(each) not in skipped]
         if missed and self._family.towers:
-            raise _Fault(f"media give {missed[0]} a gradient, but no tower's features reach it")
+            raise _Mismatch(f"media give {missed[0]} a gradient, but no tower's features reach it")
 
     def _check_items(self, index: int, tower: Tower, case: _Case) -> None:
         inputs, host = dict(case.batch), on_host(case.batch, [tower], ())
@@ -286,14 +288,14 @@ class _Check:
         handle = patch_model(self._model, **options)
         try:
             if "balance_tokens" in handle.skipped:
-                raise _Fault(f"it cannot be applied, because {handle.skipped['balance_tokens']}")
+                raise _Mismatch(f"it cannot be applied, because {handle.skipped['balance_tokens']}")
             self._compare(case)
         finally:
             handle.remove()
 
     def _compare(self, case: _Case) -> None:
         if (difference := self._difference(self._step(case.batch), case.stock)) is not None:
-            raise _Fault(difference)
+            raise _Mismatch(difference)
 
     def _difference(self, found: _Result, stock: _Result) -> str | None:
         if not (found.loss - stock.loss).abs() <= self._tolerance * stock.loss.abs():

@@ -265,12 +265,12 @@ def _plan_trees(lengths: IntArray, shared: IntArray, owners: IntArray, nodes: In
     roots, begins = np.flatnonzero(shared == 0), starts_of(lengths)
     works = cost.of_lengths(shared + lengths) - cost.of_lengths(shared)
     totals, done = np.add.reduceat(works, roots), np.cumsum(works) - works
-    stand_ins = length_of_equal_work(cost.of_lengths, totals, np.add.reduceat(lengths, roots)).clip(min=1)
-    plan = plan_tokens(stand_ins, owners[roots], len(nodes), nodes=nodes, **cost._asdict())
+    equal_lengths = length_of_equal_work(cost.of_lengths, totals, np.add.reduceat(lengths, roots)).clip(min=1)
+    plan = plan_tokens(equal_lengths, owners[roots], len(nodes), nodes=nodes, **cost._asdict())
 
     # A cut goes to the token before which the tree has done the same share of its work.
     trees, lasts = plan.documents, np.append(roots[1:], len(lengths)) - 1
-    reached = done[roots][trees] + totals[trees] * cost.of_lengths(plan.starts) / cost.of_lengths(stand_ins)[trees]
+    reached = done[roots][trees] + totals[trees] * cost.of_lengths(plan.starts) / cost.of_lengths(equal_lengths)[trees]
     branch = (np.searchsorted(done, reached, side="right") - 1).clip(roots[trees], lasts[trees])
     target = reached - done[branch] + cost.of_lengths(shared[branch])
     depth = length_of_equal_work(cost.of_lengths, target, (shared + lengths)[branch])

@@ -1,4 +1,4 @@
-"""The formulas: from rows' softmax statistics to their values, and from upstream gradients to the kernel's factors.
+"""The formulas: from rows' softmax statistics to their values, and from output gradients to the kernel's factors.
 
 The statistics' columns are those of csrc/ops/schemas.cpp. Their logits are already divided by the temperature.
 """
@@ -47,12 +47,12 @@ class Objective:
         smoothing, z_loss = self._settings.label_smoothing, self._settings.z_loss
         if (temperature := self._settings.temperature) != 1:
             grad_losses = grad_losses / temperature
-        mass = of_label = self._by_label(grad_losses, labels)
-        hit = of_label * (1 - smoothing)
+        mass = by_label = self._by_label(grad_losses, labels)
+        hit = by_label * (1 - smoothing)
         if smoothing and self._class_weights is not None:
             mass = hit + smoothing * self._by_mean(grad_losses)
         if z_loss:
-            mass = mass + of_label * (2 * z_loss) * (row_max + sum_exp.log())
+            mass = mass + by_label * (2 * z_loss) * (row_max + sum_exp.log())
         factors = [row_max, mass / sum_exp, grad_losses * (smoothing / self._vocabulary), hit]
         if grad_entropy is not None:
             # The entropy's derivative by a logit is -p * (d - the mean of d under p), where d = logit - row_max.

@@ -104,15 +104,19 @@ def _audio_tokens(frames: Tensor) -> Tensor:
     return (frames + 1) // 4
 
 
+def check_clips(features: Tensor, mask: Tensor, mels: int) -> None:
+    if mask.dim() != 2 or features.shape != (len(mask), mels, mask.shape[1]):
+        raise ValueError(
+            f"the features must be [clips, {mels}, frames] and the mask [clips, frames], "
+            f"got shapes {list(features.shape)} and {list(mask.shape)}"
+        )
+
+
 def _audio_tower(config: Any) -> Tower:
     mels = config.audio_config.num_mel_bins
 
     def count(features: Tensor, mask: Tensor) -> int:
-        if mask.dim() != 2 or features.shape != (len(mask), mels, mask.shape[1]):
-            raise ValueError(
-                f"the features must be [clips, {mels}, frames] and the mask [clips, frames], "
-                f"got shapes {list(features.shape)} and {list(mask.shape)}"
-            )
+        check_clips(features, mask, mels)
         return int(_audio_tokens(mask.sum(1)).sum())
 
     return Tower(

@@ -11,6 +11,7 @@ from pymmperf.balance.costs import CostModel
 from pymmperf.balance.encoder.spec import EncoderSpec
 from pymmperf.balance.rows import Rows
 from pymmperf.integrations.transformers.family import Modality, ModelFamily, Tower
+from pymmperf.integrations.transformers.models.qwen import check_clips
 from pymmperf.integrations.transformers.models.qwen3_vl_moe import qwen3_vl_moe
 
 _PRECOMPUTED = ("padded_feature", "chunk_lengths", "valid_indices", "cu_seqlens", "max_seqlen")
@@ -30,11 +31,7 @@ def _audio_tower(config: Any) -> Tower:
         return frames // chunk * -(-chunk // _FRAMES_PER_TOKEN) - (-(frames % chunk) // _FRAMES_PER_TOKEN)
 
     def count(features: Tensor, mask: Tensor) -> int:
-        if mask.dim() != 2 or features.shape != (len(mask), mels, mask.shape[1]):
-            raise ValueError(
-                f"the features must be [clips, {mels}, frames] and the mask [clips, frames], "
-                f"got shapes {list(features.shape)} and {list(mask.shape)}"
-            )
+        check_clips(features, mask, mels)
         return int(tokens(mask.sum(1)).sum())
 
     def can_move(_features: Tensor, mask: Tensor) -> bool:
