@@ -46,8 +46,8 @@ def start_all_to_all(
         return lambda: x.new_empty(sum(received)).copy_(x.detach().reshape(-1))
     carried, size, device = _carried_by(group, x), x.element_size(), x.device
     result = carried.new_empty(sum(received))
-    splits = [None if is_even else [count * size for count in counts] for counts in (received, sent)]
-    work = dist.all_to_all_single(as_bytes(result), as_bytes(carried), *splits, group=group, async_op=True)
+    incoming, outgoing = (None if is_even else [count * size for count in counts] for counts in (received, sent))
+    work = dist.all_to_all_single(as_bytes(result), as_bytes(carried), incoming, outgoing, group=group, async_op=True)
 
     def wait() -> Tensor:
         work.wait()
