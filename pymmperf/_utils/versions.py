@@ -92,6 +92,11 @@ def output_hooks(module: nn.Module) -> list[Any]:
     return [*module._forward_hooks.values(), *module._backward_hooks.values(), *module._backward_pre_hooks.values()]
 
 
+def may_have_changed_in_place(x: torch.Tensor) -> bool:
+    """Inference tensors keep no count of such changes."""
+    return x.is_inference() or x._version > 0
+
+
 def is_fsdp_hook(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
 

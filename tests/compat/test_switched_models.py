@@ -17,6 +17,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 from pymmperf.compat import _host
+from pymmperf.compat.mindspeed._deferred_logits import DeferredLogits, Product
+from pymmperf.compat.mindspeed.vlm_model import Qwen3_5TextModel, VLMModel
 from tests.support.grid import grid
 from tests.support.helpers import gradients
 from tests.support.hosts import calls, configured, stubs, switched
@@ -87,14 +89,14 @@ def test_vlm_losses_are_fused_with_a_whole_or_sharded_head():
     layouts = (1, False, False), (2, True, False), (2, False, True)
     for mode, (ranks, tied, is_split) in itertools.product(MODES, layouts):
         expected, rank = vlm_loss(mode, hidden @ weight.T, labels), dist.get_rank() % ranks
-        upstream = torch.linspace(1, 2, expected.numel()).view(expected.shape)
-        of_hidden, of_weight = torch.autograd.grad(expected, (hidden, weight), upstream)
+        grad_output = torch.linspace(1, 2, expected.numel()).view(expected.shape)
+        of_hidden, of_weight = torch.autograd.grad(expected, (hidden, weight), grad_output)
         tokens = slice(4 * rank, 4 * rank + 4) if is_split else slice(None)
         with vlm(weight, {mode: True}, tied, is_split, tensor_model_parallel_size=ranks) as (model, own, switch):
             result = model(own_hidden := hidden[:, tokens], None, None, None, labels)
             assert result["logits"].shape == (2, 8, VOCABULARY // ranks) and result["logits"].device.type == "cpu"
             assert result["loss"].shape == (expected.flatten() if mode == MODES[2] and ranks == 1 else expected).shape
-            found = torch.autograd.grad(loss := result["loss"].view(expected.shape), (own_hidden, own), upstream)
+            found = torch.autograd.grad(loss := result["loss"].view(expected.shape), (own_hidden, own), grad_output)
             assert_close((loss, *found), (expected, of_hidden[:, tokens], of_weight.chunk(ranks)[rank]))
             assert calls(switch) == {"fused_loss": 1} and "value" not in vars(result["logits"].product)
             if dist.get_rank() == 0:  # One rank alone may look at them.
@@ -160,6 +162,27 @@ def test_logits_that_something_reads_have_their_values_and_gradients():
                 calls(switch) == {"fused_loss": 1, "logits_loss": 1} and type(model(hidden)["logits"]) is torch.Tensor
             )
             assert any("reads the logits" in str(warning.message) for warning in caught)
+
+
+def test_the_loss_sees_logits_that_were_changed_in_place():
+    hidden, weight, labels = inputs()
+    for mode in (torch.enable_grad, torch.inference_mode):
+        with mode():
+            logits = DeferredLogits.of(Product(hidden, weight, hidden.dtype, F.linear, torch.is_grad_enabled()))
+            (shifted := logits[:, :-1, :]).div_(3)
+            found = VLMModel().compute_language_model_loss(shifted, labels[:, 1:])
+            assert_close(found, vlm_loss(None, hidden @ weight.T / 3, labels))
+
+
+def test_vocabulary_parallel_losses_ignore_every_negative_label():
+    hidden, weight, labels = inputs()
+    logits, given = hidden @ weight.T, labels.clamp(min=-1)
+    found = (
+        VLMModel().compute_loss_with_tensor_parallel(logits[:, :-1], given[:, 1:]),
+        VLMModel().compute_loss_with_context_parallel(logits, given)[0],
+        Qwen3_5TextModel().compute_language_model_loss(given, logits.transpose(0, 1)),
+    )
+    assert_close(found, (vlm_loss(None, logits, labels),) * 3)
 
 
 @on_ranks(2)

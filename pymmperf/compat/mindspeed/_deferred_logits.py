@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pymmperf._utils import versions
+
 _METADATA = {"shape", "device", "dtype", "ndim", "requires_grad", "is_cpu", "is_cuda"}
 _METADATA_METHODS = {"size", "dim", "numel", "__len__", "is_floating_point"}
 
@@ -26,6 +28,10 @@ class Product:
     def value(self) -> Tensor:
         with torch.set_grad_enabled(self.has_gradients):
             return self.linear(self.hidden, self.weight).to(self.dtype)
+
+    @property
+    def was_edited(self) -> bool:
+        return "value" in vars(self) and versions.may_have_changed_in_place(self.value)
 
 
 class DeferredLogits(Tensor):

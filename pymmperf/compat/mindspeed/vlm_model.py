@@ -31,9 +31,16 @@ def _loss(
     logits: Tensor, labels: Tensor, weights: Tensor | None, vocab_group: Any, ignore_index: int = _IGNORE_INDEX
 ) -> Tensor:
     options: dict[str, Any] = {"vocab_group": vocab_group, "ignore_index": ignore_index}
-    if isinstance(logits, DeferredLogits):
-        return fused_loss(logits.product.hidden, logits.product.weight, labels, weights, **options)
-    return logits_loss(logits, labels, weights, **options)
+    if not isinstance(logits, DeferredLogits):
+        return logits_loss(logits, labels, weights, **options)
+    if (product := logits.product).was_edited:
+        return logits_loss(product.value, labels, weights, **options)
+    return fused_loss(product.hidden, product.weight, labels, weights, **options)
+
+
+def _negatives_ignored(labels: Tensor, ignore_index: int = _IGNORE_INDEX) -> Tensor:
+    """The host's vocabulary-parallel losses ignore every negative label."""
+    return labels.masked_fill(labels < 0, ignore_index)
 
 
 def _weights(mask: Tensor) -> Tensor | None:
@@ -119,7 +126,7 @@ class VLMModel:
 
     def compute_loss_with_tensor_parallel(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Likewise, from this rank's part of the vocabulary. The tokens' own losses are [B, S]."""
-        return _loss(logits, labels, _weights(labels != _IGNORE_INDEX), _host.group("tp"))
+        return _loss(logits, _negatives_ignored(labels), _weights(labels >= 0), _host.group("tp"))
 
     def compute_loss_with_context_parallel(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """(the whole loss, the count of labels), from this rank's shard of the logits and whole, unshifted labels.
@@ -128,7 +135,7 @@ class VLMModel:
         """
         algorithm, group = _host.argument("context_parallel_algo", "ulysses_cp_algo"), _host.group("cp")
         check_choice("context_parallel_algo", algorithm, _ALGORITHMS)
-        shifted = next_labels(labels, _IGNORE_INDEX)
+        shifted = _negatives_ignored(next_labels(labels, _IGNORE_INDEX))
         own_labels, joined = _own_labels(shifted, algorithm)
         weights = _weights(mask := shifted != _IGNORE_INDEX)
         share, counts = _loss(logits, own_labels, weights, _host.group("tp")), mask.sum(1)
@@ -144,5 +151,5 @@ class Qwen3_5TextModel:
 
     def compute_language_model_loss(self, labels: Tensor, logits: Tensor, ignore_index: int = -100) -> Tensor:
         """The mean loss, from unshifted labels [B, S] and this rank's part of the vocabulary's logits [S, B, V]."""
-        shifted = next_labels(labels, ignore_index).T
+        shifted = _negatives_ignored(next_labels(labels, ignore_index).T, ignore_index)
         return _loss(logits, shifted, reciprocal((shifted != ignore_index).sum()), _host.group("tp"), ignore_index)
