@@ -102,7 +102,7 @@ def _images_in(fields: dict[str, Any]) -> list[Any]:
     """Return the images that a record, a turn or a part names. Other media are refused."""
     if key := next((key for key in _OTHER_MEDIA if fields.get(key)), None):
         raise _other_media(key)
-    given = next((fields[key] for key in _IMAGE_KEYS if fields.get(key)), [])
+    given: Any = next((fields[key] for key in _IMAGE_KEYS if fields.get(key)), [])
     return list(given) if isinstance(given, list) else [given]
 
 
