@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile
 CXX_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.asc')
 ASCEND_VENV ?= .venv-ascend
+WORKERS ?= 2
 OLDER ?= 4.57.0 5.6.0
 STACKS ?= $(patsubst tests/stacks/%.txt,%,$(wildcard tests/stacks/*.txt))
 # Otherwise every process that a test starts would compile torch's Python sources anew.
@@ -22,8 +23,9 @@ QUICK_TESTS = $(addprefix tests/, ops/test_segments.py ops/test_zigzag.py ops/te
 demo: native
 	$(BIN)/python examples/train_vlm.py $(ARGS)
 
+# Idle OpenMP threads would otherwise spin on the other worker's core.
 test: $(VENV)/dev-installed native
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile $(ARGS)
 
 test-quick: $(VENV)/dev-installed native
 	$(BIN)/python -m pytest $(QUICK_TESTS) -k 'not compil' $(ARGS)
