@@ -25,8 +25,13 @@ from tests.support.stock_models import tiny
 
 PACKAGE = ROOT / "pymmperf"
 PRIVATE = re.compile(r"_[a-z]\w*")
-# Named tuples have the first three. The adapters find the rest in MindSpeed-MM and VILA, or give them to those.
-NOT_TORCHS = {"_asdict", "_replace", "_fields", "_configure_modules", "_maybe_resize_pos_embeds", "_pre", "_tnd"}
+NOT_TORCHS = {
+    *("_asdict", "_replace", "_fields", "_getframe"),  # Python's
+    *("_grid_thw", "_with_cp", "_file", "_url", "_model_losses", "_default_mode"),  # Ends of names, and own modules
+    *("_configure_modules", "_maybe_resize_pos_embeds", "_pre", "_tnd", "_deepstack_process"),  # The hosts'
+    *("_fused_forward", "_use_triton", "_compute_loss", "_get_per_token_logps_and_entropies"),  # TRL's: tests/stacks
+    *("_post_encode", "_get_inputs_embeds_hf"),  # ms-swift's: tests/stacks
+}
 ALSO_TORCHS = {*vars(nn.Module()), versions.LOSS_FUNCTION}
 
 
@@ -46,7 +51,9 @@ def fragile_accesses(tree, own_names):
     for node in ast.walk(tree):
         if isinstance(node, (ast.Attribute, ast.Constant)) and id(node) not in texts:
             name = node.attr if isinstance(node, ast.Attribute) else str(node.value)
-            is_own = name in own_names and (name not in ALSO_TORCHS or ast.unparse(node) == f"self.{name}")
+            is_own = name in own_names and (
+                name not in ALSO_TORCHS or ast.unparse(node) in (f"self.{name}", f"super().{name}")
+            )
             is_own |= name.startswith("_pymmperf") or name in ("_native", "_bounds", "_division")
             is_fragile = (PRIVATE.fullmatch(name) and not is_own) or re.match(r"(torch|transformers)[\w.]*\._", name)
         elif isinstance(node, (ast.Import, ast.ImportFrom)):

@@ -63,6 +63,12 @@ def all_gather_single(output: Tensor, x: Tensor, group: dist.ProcessGroup) -> No
     getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(output, x, group=group)  # torch 2.13 renamed it.
 
 
+def hccl_options(buffer_mb: int) -> Any:
+    options = importlib.import_module("torch_npu")._C._distributed_c10d.ProcessGroupHCCL.Options()
+    options.hccl_config = {"hccl_buffer_size": buffer_mb}
+    return options
+
+
 def timeout_of(group: Any) -> timedelta | None:
     try:
         return group._get_backend(group._device_types[0]).options._timeout

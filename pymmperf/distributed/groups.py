@@ -3,7 +3,6 @@
 import os
 import warnings
 from datetime import timedelta
-from importlib import import_module
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -11,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from pymmperf._utils.versions import timeout_of
+from pymmperf._utils.versions import hccl_options, timeout_of
 
+# By default, each HCCL group takes two buffers of 200 MB on every card, outside torch's allocator.
 _METADATA_BUFFER_MB = 4
 
 # Each group holds sockets and threads, so asking again must not make another. By default group, then by request.
@@ -128,16 +128,12 @@ def _create(requests: list[Any], metadata_only: bool = False) -> dist.ProcessGro
         is_small = metadata_only and "hccl" in backend and (request, False) not in created
         keys[request] = key = request, is_small
         if key not in created:
-            name, options = None if backend == "undefined" else backend, small_hccl_options() if is_small else None
+            name, options = (
+                None if backend == "undefined" else backend,
+                hccl_options(_METADATA_BUFFER_MB) if is_small else None,
+            )
             created[key] = dist.new_group(list(members), timeout=timeout, backend=name, pg_options=options)
     return created[keys[requests[given[dist.get_rank()][0]]]]
-
-
-def small_hccl_options() -> Any:
-    """By default, each HCCL group takes two buffers of 200 MB on every card, outside torch's allocator."""
-    options = import_module("torch_npu")._C._distributed_c10d.ProcessGroupHCCL.Options()
-    options.hccl_config = {"hccl_buffer_size": _METADATA_BUFFER_MB}
-    return options
 
 
 def apart_from_ddp(group: dist.ProcessGroup) -> dist.ProcessGroup:
