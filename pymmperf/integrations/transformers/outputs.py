@@ -5,12 +5,13 @@ import sys
 from functools import cache
 from typing import Any
 
+import torch
+
 ADVICE = (
     "If your code needs them, pass fuse_loss=False to patch_model or PatchCallback, or --no-fuse-loss to pymmperf run."
 )
 MESSAGE = f"pymmperf has fused the loss, so this call's logits are None. {ADVICE}"
-# These walk over every field of an output.
-_PLUMBING = ("torch.", "accelerate.", "deepspeed.", "peft.", "transformers.utils.", "dataclasses", "copy")
+_MADE_BY_DATACLASS = ("__repr__", "__eq__")
 
 
 class _WithoutLogits:
@@ -40,8 +41,11 @@ def _make(stock: type, fields: dict[str, Any]) -> Any:
 
 
 def _explained(logits: Any) -> Any:
-    if logits is None and not sys._getframe(2).f_globals.get("__name__", "").startswith(_PLUMBING):
-        _explain()
+    """Only code that names the logits is told. DDP, the compiler's guards and the like walk over every field."""
+    if logits is None and not torch.compiler.is_compiling():
+        code = sys._getframe(2).f_code
+        if "logits" in (*code.co_names, *code.co_consts) and code.co_name not in _MADE_BY_DATACLASS:
+            _explain()
     return logits
 
 

@@ -15,7 +15,8 @@ _ENTRIES = ("__init__", "train", "evaluation_loop", "prediction_step")
 _LLAMA_FACTORY_SFT = "llamafactory.train.sft.trainer"
 # Their `compute_loss` takes each row as a sample of its own, which that of DPO, say, does not.
 _SUPERVISED = ("transformers.trainer", "trl.trainer.sft_trainer", _LLAMA_FACTORY_SFT, "swift.trainers.seq2seq_trainer")
-
+# These read logits for the loss only with label smoothing or a `compute_loss_func`.
+_NOT_READING = ("transformers.", "builtins", _LLAMA_FACTORY_SFT)
 
 READERS = {
     ("trl.trainer.sft_trainer", "compute_loss"): "sft",
@@ -45,11 +46,16 @@ def calling_trainer() -> Caller | None:
     """Find the Trainer on the call stack, since it tells neither its callbacks nor its model who it is."""
     frame: Any = sys._getframe(1) if "transformers.trainer" in sys.modules else None
     reader, is_in_step, has_trl_head = None, False, False
+    between: list[tuple[str, CodeType]] = []
     while frame is not None:
-        place = module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
+        place = module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
         if module == "transformers.trainer" and name in _ENTRIES:
-            needs_only_loss = bool(frame.f_locals.get("prediction_loss_only"))
+            # A callback, or a `prediction_step` of the user's own, may want more of its call than the loop does.
+            is_known = name == "prediction_step" or reader is not None
+            needs_only_loss = is_known and bool(frame.f_locals.get("prediction_loss_only"))
+            needs_only_loss = needs_only_loss and not any(_may_read_logits(*each) for each in between)
             return Caller(frame.f_locals["self"], needs_only_loss, is_in_step, reader, has_trl_head)
+        between.append((module, frame.f_code))
         is_in_step = is_in_step or name == "training_step"
         if reader is None and place in READERS and _is_served(module):
             reader = frame
@@ -62,6 +68,11 @@ def calling_trainer() -> Caller | None:
 def _is_served(module: str) -> bool:
     package = module.partition(".")[0]
     return module in _READING_MODULES and sys.modules[package].__version__.startswith(_READING_RELEASES[package])
+
+
+def _may_read_logits(module: str, code: CodeType) -> bool:
+    is_known = module.startswith(("pymmperf.", "torch.", *_NOT_READING)) or _is_served(module)
+    return not is_known and "logits" in (*code.co_names, *code.co_consts)
 
 
 def trains(trainer: Any, model: Any) -> bool:
@@ -130,9 +141,7 @@ def encodes_as_stock(template: Any) -> bool:
 @cache
 def _names_in_step(kind: type) -> frozenset[tuple[str, str]]:
     """The attributes and strings in the subclasses' methods that a training step can reach, each with its module."""
-    # LLaMA-Factory reads logits there only if it has a `compute_loss_func`.
-    skipped = ("transformers.", "builtins", _LLAMA_FACTORY_SFT)
-    subclasses = [each for each in kind.__mro__ if not each.__module__.startswith(skipped)]
+    subclasses = [each for each in kind.__mro__ if not each.__module__.startswith(_NOT_READING)]
     found: set[tuple[str, str]] = set()
     seen, waiting = set(), {"training_step", "compute_loss"}
     while waiting:

@@ -73,6 +73,14 @@ def checked_sample_options(given: Any, trainer: Any, mode: str | None) -> dict[s
             "set per_device_train_batch_size and gradient_accumulation_steps instead"
         )
     inspect.signature(balance_samples).bind([], **options)
+    smoother = trainer.label_smoother
+    if smoother is not None and "num_items_in_batch" not in inspect.signature(smoother).parameters:
+        raise ValueError("balance_samples would change the loss, since label smoothing averages over each micro-batch")
+    if callable(trainer.compute_loss_func):
+        raise ValueError(
+            "balance_samples would change the loss of a compute_loss_func, which may depend on which rows share "
+            "a micro-batch"
+        )
     if mode == "micro_batch_mean" or (mode is None and not stacks.is_supervised(trainer)):
         raise ValueError(
             f"balance_samples would change the loss of {type(trainer).__name__}, which may depend on which rows share "

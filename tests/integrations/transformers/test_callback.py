@@ -1,6 +1,7 @@
 """`PatchCallback`, code that reads logits, and `balance_samples` under the real Trainer."""
 
 import copy
+import dataclasses
 import logging
 import os
 import pickle
@@ -50,6 +51,9 @@ def test_wrong_options_are_refused():
         ]:
             with pytest.raises(ValueError, match=message):
                 patch_model(model, trainer=trainer, **options)
+        for name, function in ("compute_loss_func", max), ("label_smoother", lambda output, labels, shift_labels: 0):
+            with mock.patch.object(trainer, name, function), pytest.raises(ValueError, match="would change the loss"):
+                patch_model(model, trainer=trainer, balance_samples=True)
         trainer.model_accepts_loss_kwargs = False
         patch_model(model, trainer=trainer, balance_samples=True)
         with pytest.raises(ValueError, match="set loss_mode='token_mean'"):
@@ -115,10 +119,15 @@ def test_other_readers_of_logits_are_told_what_to_pass(caplog):
     model, batch = tiny("llama"), make_batch("llama", 0)
     kind = type(model(**batch))
     patch_model(model)
+
+    def walk(output):
+        return [getattr(output, field.name) for field in dataclasses.fields(output)]
+
     with caplog.at_level(logging.WARNING), torch.no_grad():
         output = model(**batch, use_cache=False)
         assert isinstance(output, kind) and output[0] is output["loss"] is output.loss
         assert pickle.loads(pickle.dumps(output)).loss == copy.copy(output).loss == output.loss
+        assert walk(output)[0] is output.loss and "loss=" in repr(output)
         assert not caplog.text
         assert output.logits is None and "fuse_loss=False" in caplog.text
     with pytest.raises(KeyError, match="fuse_loss=False"):
@@ -137,6 +146,36 @@ def test_evaluation_is_fused_if_only_its_loss_is_wanted():
     with handle.loss_only():
         assert model(**samples[0]).logits is None
     assert handle.calls == {"fuse_loss": 3}
+
+
+def _predictions(output):
+    return output.logits.argmax(-1)
+
+
+class OwnPredictionStep(Trainer):
+    def prediction_step(self, model, inputs, prediction_loss_only, ignore_keys=None):
+        assert _predictions(model(**inputs)).shape == inputs["labels"].shape
+        return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+
+
+class ScoresInEvaluation(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, labels, **inputs):
+        output = self.model(labels=labels, **inputs)
+        assert self.training or output.logits is not None
+        return output
+
+
+@pytest.mark.parametrize("wraps", [False, True])
+def test_evaluation_keeps_the_logits_for_code_between_the_loop_and_the_model(wraps):
+    handle, samples = patch_model(model := tiny("llama")), samples_of("llama", 1)
+    with job() as folder:
+        model, kind = (ScoresInEvaluation(model), Trainer) if wraps else (model, OwnPredictionStep)
+        make_trainer(model, samples, folder, kind=kind).evaluate(samples)
+    assert handle.calls == {"fuse_loss": 0 if wraps else 1}
 
 
 @on_ranks(2)

@@ -19,7 +19,7 @@ from pymmperf.integrations.transformers.vision.indices import Places
 _GRIDS = ("image_grid_thw", "video_grid_thw")
 HOST_FIELDS = ("mm_token_type_ids", *_GRIDS)
 """What M-RoPE reads beside the ids and the mask."""
-_NARROW = 2  # The width of the stand-ins for embeddings. It is not 1, so that a mask shows whether it was expanded.
+_NARROW = 2  # The width of the dummy embeddings. It is not 1, so that a mask shows whether it was expanded.
 
 
 class HostBatch:
@@ -67,7 +67,7 @@ class HostBatch:
 
     @run_eagerly
     def _masks(self, stock: Callable[..., Any], args: Any, kwargs: dict[str, Any], is_plain: bool) -> Any:
-        """The stock checks compare only the sizes of the embeddings and the features, so narrow stand-ins do."""
+        """The stock checks compare only the sizes of the embeddings and the features, so narrow dummies do."""
         ids, given = self._inputs.get("input_ids"), [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
         others = [x for x in given if x is not ids]
         if len(others) in (0, len(given)) or len({x.shape[-1:] for x in others}) > 1:
