@@ -14,7 +14,7 @@ import transformers
 from accelerate import DistributedType, PartialState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from pymmperf import patch_model
+from pymmperf import PatchCallback, patch_model
 from tests.support.padded_batches import collate, free_exchanges, uneven_steps
 from tests.support.per_token import EVERYTHING, assert_same_scores, preference_loss, stock_scores
 from tests.support.ranks import on_ranks
@@ -189,8 +189,9 @@ def test_under_the_trainer(name, stage):
     with job() as folder, on_gloo:
         settings = config(stage) | {"gradient_accumulation_steps": "auto"}
         trainer = make_trainer(model, samples, folder, deepspeed=settings, use_cpu=False)
-        handle = patch_model(model, balance_tokens=True, loss_mode="token_mean", trainer=trainer)
+        trainer.add_callback(callback := PatchCallback(balance_tokens=True, loss_mode="token_mean"))
         trainer.train()
+        handle = callback.handle
         unset_hf_deepspeed_config()
         assert trainer.model_wrapped.zero_optimization_stage() == stage and set(handle.calls.values()) == {6}
         with gathered(model):
