@@ -120,8 +120,9 @@ def patch_model(
     if balances or balance_tokens or loss_mode is not None:
         warn_if_too_early("patch_model", dp_group)
     has_peers = dist.is_initialized() and dist.get_world_size() > 1
-    needs_ranks = balance_tokens or (has_peers and (balances or cp_group is not None or loss_mode or balance_samples))
-    moves_tensors = balances or balance_tokens or balance_samples or cp_group is not None
+    regroups = balance_samples is not False  # An empty dict of options turns it on too.
+    needs_ranks = balance_tokens or (has_peers and (balances or cp_group is not None or loss_mode or regroups))
+    moves_tensors = balances or balance_tokens or regroups or cp_group is not None
     ranks = Ranks(dp_group, cp_group, metadata_only=not moves_tensors) if needs_ranks else None
 
     with all_gather_metadata(SOLO if ranks is None else ranks.all, "patch_model") as metadata:
@@ -132,7 +133,7 @@ def patch_model(
             if not has_stock_loss(target) or getattr(target.config, "is_encoder_decoder", False):
                 raise ValueError(f"loss_mode needs transformers' next-token loss, but {name} has another loss_function")
         if trainer is not None:
-            check_trainer(trainer, target, loss_mode, bool(balance_tokens or balance_samples))
+            check_trainer(trainer, target, loss_mode, bool(balance_tokens or regroups))
         if isinstance(fuse_loss, str):
             check_choice("a string for fuse_loss", fuse_loss, ("always",))
         if (samples := checked_sample_options(balance_samples, trainer, loss_mode)) is not None:

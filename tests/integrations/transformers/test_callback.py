@@ -202,6 +202,15 @@ def test_balanced_samples_keep_the_steps_through_epochs_and_resuming(name, sampl
         torch.testing.assert_close(trainer.model.state_dict(), expected.model.state_dict(), rtol=1e-4, atol=1e-4)
 
 
+@on_ranks(2)
+def test_an_empty_dict_of_options_balances_over_the_ranks():
+    with job() as folder:
+        trainer = make_trainer(tiny("llama"), samples_of("llama", 2), folder)
+        handle = patch_model(trainer.model, trainer=trainer, balance_samples={})
+        trainer.get_batch_samples(iter([collate(samples_of("llama", 2))]), 1, "cpu")
+    assert handle.samples.last.items == 4
+
+
 def test_a_wrapped_loader_that_shifts_the_trainers_steps_is_reported():
     model, batch = tiny("llama"), collate(samples_of("llama", 4))
     with job() as folder:
