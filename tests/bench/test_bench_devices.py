@@ -80,8 +80,16 @@ def test_a_run_writes_its_generations_file_and_the_report_reads_it(fingerprint, 
         ("ragged_all_gather 64x24 a rank, 2 cards", 2),
         ("steps of 2 samples, small, 2 cards", 2),
     ]
-    loss = results["cases"][-6]
-    assert [row["name"] for row in loss["contenders"]] == ["native", "fallback", "three products", "eager", "doubled"]
+    loss, _, log_probs = results["cases"][-8:-5]
+    assert log_probs["baseline"] == "four products" and log_probs["facts"]["eager"].startswith("agrees")
+    assert [row["name"] for row in loss["contenders"]] == [
+        "native",
+        "fallback",
+        "three products",
+        "native, low memory",
+        "eager",
+        "doubled",
+    ]
     assert {(*row["samples_seconds"], row["peak_bytes"]) for row in loss["contenders"]} == {(4, 4, 7 << 20)}
     assert loss["facts"]["floating-point operations"] == 6 * 3 * 32 * 384
     assert loss["facts"]["greedy"] == "failed: OutOfMemoryError: no room" and loss["facts"]["absent"] == "not installed"
@@ -93,10 +101,12 @@ def test_a_run_writes_its_generations_file_and_the_report_reads_it(fingerprint, 
     capsys.readouterr()
     command.main(["report", str(path), "earlier.json", "--plot", "plot.svg"])
     lines = capsys.readouterr().out.splitlines()
-    losses = lines.index("| Card | Case | three products | native | fallback | eager | doubled | greedy |")
+    losses = lines.index(
+        "| Card | Case | three products | native | fallback | native, low memory | eager | doubled | greedy |"
+    )
     assert [line[2:4] for line in lines[losses + 2 : losses + 6]] == ["A2", "A3", "A2", "A3"]
     assert lines[losses + 5].endswith(
-        "70% ignored | 4 s | 1.00, 7 | 1.00, 7 | 1.00, 7 | 1.00, 7 (disagrees) | failed |"
+        "70% ignored | 4 s | 1.00, 7 | 1.00, 7 | 1.00, 7 | 1.00, 7 | 1.00, 7 (disagrees) | failed |"
     )
     assert "| Card | Case | bare collective | native | fallback | plain torch |" in lines
     assert lines[-4] == "| Card | Case | stock | native | fallback | default patch |"
@@ -111,7 +121,7 @@ def test_a_failed_selftest_and_a_single_card_are_on_record(fingerprint, monkeypa
         command.main(["--device", "npu", "--rounds", "1", "--cards", "1", "--output", "a.json"])
     results = json.loads((tmp_path / "a.json").read_text())
     assert results["selftest"] == "failed" and results["left_out"] == ["the exchanges need two cards"]
-    assert results["cases"][-1]["name"].startswith("loss")
+    assert results["cases"][-1]["name"].startswith("log-probabilities")
     with pytest.raises(SystemExit):
         command.main(["--device", "npu", "--cards", "3"])
     assert "from 1 to the 2 that are visible" in capsys.readouterr().err

@@ -18,6 +18,7 @@ from torch.testing import assert_close
 
 from pymmperf.compat import _host
 from pymmperf.compat.mindspeed._deferred_logits import DeferredLogits, Product
+from pymmperf.compat.mindspeed.utils import EncoderBalanceComm
 from pymmperf.compat.mindspeed.vlm_model import Qwen3_5TextModel, VLMModel
 from tests.support.grid import grid
 from tests.support.helpers import gradients
@@ -318,3 +319,15 @@ def test_sizes_are_exchanged_only_while_they_are_unknown():
             assert exchanges_in_a_layer(14, False) == 0
         # Rank 0 has 5 tokens of 9, as it had of 10.
         assert [exchanges_in_a_layer(*case) for case in ((9, True), (10, False), (9, False))] == [5, 5, 5]
+
+
+@on_ranks(2)
+def test_switched_rows_return_without_a_size_exchange():
+    x = torch.randn(7, 3)[: 7 - 5 * dist.get_rank()].requires_grad_()
+    name = "all_to_all(input_, process_group, scatter_dim=2, gather_dim=1, scatter_sizes=None, gather_sizes=None)"
+    with switched({"models.common.communications": stubs(name)}):
+        even, plan = EncoderBalanceComm.apply(x, None)
+        with counted_collectives() as counts:
+            back = EncoderBalanceComm.apply(F.pad(even.square(), (0, 0, 0, 1)), None, plan)
+    assert not counts["all_gather"] and counts["all_to_all"] == 1
+    assert_close((back, *torch.autograd.grad(back.sum(), x)), (x.square(), 2 * x))

@@ -24,7 +24,7 @@ from tests.support.loss_reference import (
 
 OPTIONS = [{}, {"temperature": 0.7}, {"temperature": 2, "softcap": 3.0, "ignore_index": 5}]
 # Several groups of tokens, one group and several tiles, and one tile.
-BUDGETS = [6000, 24_000, None]
+BUDGETS = [8000, 24_000, None]
 
 
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 2e-6), (torch.float64, 1e-13), (torch.bfloat16, 2e-2)])
@@ -120,10 +120,10 @@ def test_it_compiles_to_one_graph(backend):
 
 
 @pytest.mark.parametrize(
-    "dtype, budget, products", [(torch.bfloat16, 400_000, 4), (torch.float32, 40_000, 4), (torch.bfloat16, 40_000, 5)]
+    "dtype, budget, products", [(torch.bfloat16, 200_000, 4), (torch.float32, 50_000, 4), (torch.bfloat16, 50_000, 5)]
 )
 def test_only_labelled_tokens_are_multiplied_and_only_so_often(dtype, budget, products):
-    hidden, weight, _, labels = problem((200,), 32, 1000, dtype, ignored=0.7)
+    hidden, weight, _, labels = problem((200,), 32, 300, dtype, ignored=0.7)
     with torch.profiler.profile(record_shapes=True) as profile:
         linear_log_probs(hidden, weight, labels, workspace_bytes=budget).sum().backward()
     first_operand = {"aten::mm": 0, "aten::addmm_": 1}
@@ -173,7 +173,7 @@ def test_the_grid_of_options_with_metrics(backend, reduction):
         inputs, found = (hidden, weight, bias, labels, torch.randn(labels.shape if reduction == "none" else ())), []
 
         def with_metrics(*args, found=found, **options):
-            loss, metrics = linear_cross_entropy(*args, return_metrics=True, workspace_bytes=12_000, **options)
+            loss, metrics = linear_cross_entropy(*args, return_metrics=True, workspace_bytes=30_000, **options)
             found.append(metrics)
             return loss
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pymmperf.compat._exchange import TensorsInfo, matched_tensors
+from pymmperf.compat.mindspeed import _known_sizes
 from pymmperf.distributed.exchange import ExchangePlan
 from pymmperf.distributed.groups import apart_from_ddp, resolve_group
 from pymmperf.distributed.metadata import all_gather_metadata
@@ -30,7 +31,15 @@ class EncoderBalanceComm:
         if transfer is not None and _moves_nothing(transfer):
             _, target = _checked_plan(transfer, dist.get_world_size(group))
             return input_tensor if nopadding else input_tensor[: target[dist.get_rank(group)]]
-        with all_gather_metadata(group := apart_from_ddp(resolve_group(group))) as metadata:
+        group = apart_from_ddp(resolve_group(group))
+        if transfer is not None and not (nopadding or _known_sizes.always_checks()):
+            matrix, target = _checked_plan(transfer, group.size())
+            # The plan has every size. Only a rank without rows may need the others' dtype and shape.
+            if target.all():
+                if len(input_tensor) < (rows := target[group.rank()]):
+                    raise ValueError(f"input_tensor has {len(input_tensor)} rows, but the plan is for {rows}")
+                return _move(_first(input_tensor, rows), target, matrix, group)
+        with all_gather_metadata(group) as metadata:
             metadata.same = {"skip": bool(skip), "nopadding": bool(nopadding), "transfer is None": transfer is None}
             if transfer is not None:
                 matrix, target = _checked_plan(transfer, group.size())
@@ -46,7 +55,12 @@ class EncoderBalanceComm:
                 f"rank {rank} has {counts[rank]} rows, but the plan is for {target[rank]} and sends "
                 f"{matrix[rank].sum()}; it should be the plan that the first call returned, or else pass nopadding=True"
             )
-        return _move(x[: kept[group.rank()]], kept, matrix, group)
+        return _move(_first(x, kept[group.rank()]), kept, matrix, group)
+
+
+def _first(x: Tensor, rows: int) -> Tensor:
+    """The gradient of a slice is a copy, even if the slice is the whole."""
+    return x if len(x) == rows else x[:rows]
 
 
 def _moves_nothing(transfer: Any) -> bool:

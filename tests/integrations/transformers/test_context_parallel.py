@@ -12,7 +12,7 @@ from tests.support.grid import grid
 from tests.support.helpers import attributes
 from tests.support.older_torch import IS_2_7
 from tests.support.ranks import counted_collectives, on_ranks
-from tests.support.stock_models import QWEN_VL, TEXT_ONLY, make_batch, shard_by_block, tensor_parallel, tiny, with_lora
+from tests.support.stock_models import QWEN_VL, TEXT_ONLY, make_batch, shard_by_block, tensor_parallel, tiny
 from tests.support.stock_reference import (
     MIXED,
     assert_follows,
@@ -129,7 +129,9 @@ def test_whatever_needs_the_logits_gets_those_of_the_whole_sequence():
     sum(each.logits.sin().mean() + each.hidden_states[1].sin().mean() for each in (output, expected)).backward()
     assert_same_gradients(model, stock)
 
-    model, stock = (with_lora(each, "lm_head", "q_proj") for each in (cut("llama"), tiny("llama")))
+    model, stock = cut("llama"), tiny("llama")
+    for each in (model, stock):
+        each.lm_head.register_forward_hook(lambda _module, _inputs, logits: logits / 2)
     with pytest.warns(RuntimeWarning, match="unfused"):
         assert_follows(model, ddp(model), stock, batches_of("llama", [[{}]] * 2), replica=0, is_fused=False)
 

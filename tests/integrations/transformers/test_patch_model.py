@@ -112,9 +112,10 @@ def test_lora_elsewhere_leaves_the_loss_fused():
 def test_lora_on_the_head_affects_the_loss_and_trains(backend):
     model = with_lora(tiny_model(), "lm_head")
     patch_model(model)
-    with pytest.warns(RuntimeWarning, match="unfused.*lora"):
-        loss = assert_same_step(model, with_lora(tiny_model(), "lm_head"), **BATCH).loss
-    assert abs(loss - tiny_model()(**BATCH).loss) > 1e-3 and all(grad.any() for grad in gradients(model).values())
+    output = assert_same_step(model, with_lora(tiny_model(), "lm_head"), **BATCH)
+    assert output.logits is None
+    assert abs(output.loss - tiny_model()(**BATCH).loss) > 1e-3
+    assert all(grad.any() for grad in gradients(model).values())
 
 
 @pytest.mark.parametrize(
