@@ -14,6 +14,7 @@ from torch import nn
 
 from pymmperf._utils.eager import is_recomputing, profiled, run_eagerly
 from pymmperf._utils.tree import Path, map_tensors, tensors_in
+from pymmperf._utils.versions import output_hooks
 from pymmperf.balance.encoder.arguments import Arguments
 from pymmperf.balance.encoder.backward_scope import BackwardScope
 from pymmperf.balance.encoder.call import EncoderCall
@@ -85,6 +86,8 @@ class EncoderRunner(Reporting):
     """With this, images may be cut, and the encoder must take them as `Pieces`."""
     skips_dummies = False
     """Whether a rank that has nothing to encode, and owes no gradient, leaves the encoder out."""
+    _hook_count = 0
+    """Of the encoder, when its output was first seen."""
 
     def __init__(
         self,
@@ -239,6 +242,8 @@ class EncoderRunner(Reporting):
         # The encoder may have been unfrozen since that call.
         if is_training(encoder) or has_own_collectives(encoder) or any(map(is_fully_sharded, encoder.modules())):
             return None
+        if _count_hooks(encoder) != self._hook_count:  # Such as that of `enable_input_require_grads`.
+            return None
         call.join_inner_exchanges(encoder)
         return known
 
@@ -271,6 +276,7 @@ class EncoderRunner(Reporting):
                 metadata.assert_same(name, lambda info: getattr(info.leaves[path], part), among)  # noqa: B023
         self.peers_continue, agreed = True, metadata.info_of(among.argmax())
         if not placement.is_pipelined:
+            self._hook_count = self._hook_count if self._outputs else _count_hooks(encoder)
             _remember(self._outputs, kind, agreed._replace(containers=containers))
         return (output, leaves) if is_last_stage else (agreed.containers, agreed.empty_leaves())
 
@@ -323,6 +329,10 @@ class EncoderRunner(Reporting):
 def is_training(module: nn.Module) -> bool:
     """Whether a call of the module now would owe its parameters a gradient."""
     return torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters())
+
+
+def _count_hooks(encoder: nn.Module) -> int:
+    return sum(len(output_hooks(module)) for module in encoder.modules())
 
 
 def _kind_of(info: CallInfo, has_dummies: bool) -> Hashable:

@@ -297,9 +297,11 @@ def why_random(module: nn.Module, skipped: Sequence[nn.Module] = ()) -> str | No
 
 
 def _as_tensor(value: Any) -> Any:
-    """Processors give frame rates as lists of numbers of any kind."""
+    """Processors give frame rates as lists of numbers of any kind. Strings are numbered, to be compared."""
     if not isinstance(value, (list, tuple)) or not value:
         return value
+    if all(isinstance(x, str) for x in value):
+        return torch.tensor([value.index(x) for x in value])
     numbers = [x.item() if isinstance(x, (Tensor, np.generic)) and x.ndim == 0 else x for x in value]
     return torch.from_numpy(np.array(numbers)) if all(isinstance(x, (int, float)) for x in numbers) else value
 

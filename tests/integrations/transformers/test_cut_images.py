@@ -174,6 +174,9 @@ def test_a_frozen_encoder_gets_no_dummy_item(name):
     # The first call shows the output's form, so all ranks make it.
     assert total == 4 + 2 * (1 + handle.last.cuts) and handle.last.cuts == (name == "qwen2_vl")
     # The idle ranks owe a gradient from here on, whatever the earlier calls have shown.
+    hook = first.register_forward_hook(lambda _module, _inputs, output: output.requires_grad_())
+    assert_follows(model, ddp(model), frozen(copy_of(model, name)), [step])
+    hook.remove()
     assert_follows(model.requires_grad_(), ddp(model), copy_of(model, name), [step])
 
 

@@ -93,6 +93,13 @@ def test_rows_that_differ_in_an_unknown_argument_share_nothing(name, content, dt
     assert handle.shared.last.tokens == 12 + length_of_prompt(name, **content)
 
 
+def test_rows_that_differ_in_a_string_share_nothing():
+    handle = patch_model(model := tiny("llama"), share_prefixes=True)
+    with pytest.warns(RuntimeWarning, match="between rows that differ in task"):
+        model(**collate(answers("llama", 0, [[1], [2]])), task=["translate", "summarise"])
+    assert handle.shared.last.tokens == 0
+
+
 def test_a_branch_never_begins_inside_a_block_that_attends_both_ways():
     handle = patch_model(model := tiny("gemma3_vl"), share_prefixes=True)
     batch = collate(answers("gemma3_vl", 0, [[1, 2, 3, 4], [5, 6, 7, 8], [1, 2, 3, 4, 5]]))
