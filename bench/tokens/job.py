@@ -49,7 +49,9 @@ def make_model(name: str = "3B") -> Qwen2_5_VLForConditionalGeneration:
             "use_cache": False,
             "bos_token_id": None,
             "eos_token_id": None,
-            "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [4, 6, 6]},
+            # As the real model's config has them, which every release reads.
+            "rope_theta": 1e6,
+            "rope_scaling": {"rope_type": "default", "mrope_section": [4, 6, 6]},
         },
         vision_config={
             "depth": 4,

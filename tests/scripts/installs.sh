@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs the last commit in each way that the manual offers, each into a new environment, and runs the native ops
-# from outside the checkout. Usage: installs.sh PYTHON
+# from outside the checkout. The wheel and the git URL also run the demo, on both ends of the range of transformers.
+# Usage: installs.sh PYTHON
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/../.." && pwd)
 python=$1
@@ -42,6 +43,17 @@ check() {
   echo "ok: $1"
 }
 
+# The copy has the demo's model and samples, but not the package.
+mkdir demo
+git -C "$checkout" archive HEAD examples bench | tar -x -C demo
+check_demo() {
+  for release in "$(grep '^transformers==' "$checkout/requirements-demo.txt")" transformers==4.57.0; do
+    pip install --no-compile "$release" tqdm
+    environment/bin/python demo/examples/train_vlm.py --steps 1 > /dev/null
+    echo "ok: its demo, with $release"
+  done
+}
+
 new_environment
 pip install "setuptools>=70.1" ninja build
 pip wheel --no-build-isolation --no-deps --wheel-dir dist ./clone
@@ -51,6 +63,7 @@ new_environment
 pip install dist/*.whl
 PATH=/nonexistent environment/bin/python check.py "$scratch/environment"
 check "a wheel, with no compiler on the PATH" environment
+check_demo
 test ! -e cache
 
 new_environment
@@ -64,3 +77,4 @@ check "pip install ." cache
 new_environment
 pip install "git+file://$scratch/clone"
 check "a git URL" cache
+check_demo
