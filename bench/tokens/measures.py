@@ -39,7 +39,8 @@ def bytes_sent(name: str, steps: Sequence[job.Step], **patch_options: Any) -> in
 
     def counted(output: Tensor, input: Tensor, output_split_sizes: Any, input_split_sizes: Any, **options: Any) -> Any:
         nonlocal sent
-        sent += input.nbytes - input.split(list(input_split_sizes))[dist.get_rank()].nbytes
+        parts = input.split(list(input_split_sizes)) if input_split_sizes else input.tensor_split(dist.get_world_size())
+        sent += input.nbytes - parts[dist.get_rank()].nbytes
         return stock(output, input, output_split_sizes, input_split_sizes, **options)
 
     with mock.patch.object(dist, "all_to_all_single", counted), products_skipped():
