@@ -7,7 +7,7 @@ from transformers import TrainerCallback
 
 from pymmperf.integrations.transformers.handle import PatchHandle
 from pymmperf.integrations.transformers.patch import patch_model
-from pymmperf.integrations.transformers.stacks import calling_trainer
+from pymmperf.integrations.transformers.stacks import calling_trainer, trains
 
 
 class PatchCallback(TrainerCallback):
@@ -42,7 +42,7 @@ class PatchCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer = self._trainer()
-        if not any(module is self._model for module in trainer.model.modules()):
+        if not trains(trainer, self._model):
             self._patch(trainer)
 
     def _patch(self, trainer: Any) -> None:

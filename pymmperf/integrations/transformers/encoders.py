@@ -43,6 +43,12 @@ class TowerPlan(NamedTuple):
     """The tower is to be balanced, but this call's items do not allow it."""
 
 
+def encoder_parameters(model: Any, tower: Tower) -> Parameters:
+    encoder = resolve(model, tower.encoder)
+    # peft's wrapper for `modules_to_save` passes its arguments on, under other names.
+    return Parameters.of(getattr(encoder, "original_module", encoder), tower.spec.argument_keys)
+
+
 class EncoderCallSync:
     """The modalities of a tower share its encoder and one format, so only the number of calls has to agree."""
 
@@ -51,12 +57,7 @@ class EncoderCallSync:
         self.runners = [EncoderRunner(tower.encoder, tower.spec, placement, group) for tower in family.towers]
         self.latest = self.runners[0]
         self.unused: dict[Hashable, list[int]] = {}
-        # peft's wrapper for `modules_to_save` passes its arguments on, under other names.
-        encoders = (resolve(model, tower.encoder) for tower in family.towers)
-        self._parameters = [
-            Parameters.of(getattr(encoder, "original_module", encoder), tower.spec.argument_keys)
-            for encoder, tower in zip(encoders, family.towers, strict=True)
-        ]
+        self._parameters = [encoder_parameters(model, tower) for tower in family.towers]
 
     def cut_images(self, cuttings: Mapping[str, Cutting]) -> None:
         """For `balance_tokens`. The encoders that `cuttings` names by their paths take pieces of images."""

@@ -233,7 +233,7 @@ class PatchHandle:
 
     def _balances_call(self, wrapper: nn.Module) -> bool:
         is_step = self._model.training and torch.is_grad_enabled() and not self._is_paused
-        return is_step and any(module is self._model for module in wrapper.modules())
+        return is_step and stacks.contains(wrapper, self._model)
 
     def _find_caller(self) -> stacks.Caller | None:
         """Ask at each call, so that it does not matter when the trainer was made, nor which is the latest."""

@@ -14,7 +14,7 @@ from pymmperf._utils.eager import is_recomputing, run_eagerly
 from pymmperf._utils.overrides import Override
 from pymmperf._utils.tree import tensors_in
 from pymmperf._utils.versions import aligns_causal_masks_top_left
-from pymmperf.balance.encoder.arguments import Arguments, Parameters
+from pymmperf.balance.encoder.arguments import Arguments
 from pymmperf.balance.encoder.duplicates import encode_once, first_copies
 from pymmperf.balance.rows import read_sizes
 from pymmperf.balance.tokens.attention import Kernel
@@ -23,6 +23,7 @@ from pymmperf.balance.tokens.prefixes import Prefixes, find_prefixes
 from pymmperf.balance.tokens.report import SharingReport, SharingReports
 from pymmperf.context_parallel.documents import DOCUMENT_FIELDS
 from pymmperf.integrations.transformers.batch import CACHES, present_modalities, text_name
+from pymmperf.integrations.transformers.encoders import encoder_parameters
 from pymmperf.integrations.transformers.family import Modality, ModelFamily, Tower, resolve
 from pymmperf.integrations.transformers.padding import Tokens
 from pymmperf.integrations.transformers.registry import find_model
@@ -52,11 +53,7 @@ class PrefixSharing(SharingReports):
         self.tokens = TokenBalancer(model, family) if self.why_not_tokens is None else None
         """For the calls that a rank plans alone."""
         self._towers: Sequence[Tower] | None = family.towers
-        encoders = (resolve(model, tower.encoder) for tower in family.towers)
-        self.parameters = [
-            Parameters.of(getattr(encoder, "original_module", encoder), tower.spec.argument_keys)
-            for encoder, tower in zip(encoders, family.towers, strict=True)
-        ]
+        self.parameters = [encoder_parameters(model, tower) for tower in family.towers]
 
     def __getstate__(self) -> dict[str, Any]:
         """Towers hold functions that cannot be pickled, so a copy looks them up again."""

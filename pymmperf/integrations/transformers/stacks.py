@@ -75,8 +75,12 @@ def _may_read_logits(module: str, code: CodeType) -> bool:
     return not is_known and "logits" in (*code.co_names, *code.co_consts)
 
 
+def contains(wrapper: nn.Module, model: Any) -> bool:
+    return any(module is model for module in wrapper.modules())
+
+
 def trains(trainer: Any, model: Any) -> bool:
-    return any(module is model for module in trainer.model.modules())
+    return contains(trainer.model, model)
 
 
 def reference_of(trainer: Any) -> nn.Module | None:
@@ -87,7 +91,7 @@ def reference_of(trainer: Any) -> nn.Module | None:
 
 def runs(trainer: Any, model: Any) -> bool:
     reference = reference_of(trainer)
-    return trains(trainer, model) or (reference is not None and any(each is model for each in reference.modules()))
+    return trains(trainer, model) or (reference is not None and contains(reference, model))
 
 
 def why_not_fused_under(trainer: Any, gets_scores: bool = True) -> str | None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pymmperf._utils.eager import profiled
 from pymmperf._utils.overrides import Override
+from pymmperf._utils.versions import is_zero3_parameter
 from pymmperf.loss.log_probs import linear_log_probs
 
 MODULE, FORWARD, KEYWORD = "trl.trainer.utils", "_fused_forward", "fused_lm_head"
@@ -57,7 +58,7 @@ class NextKernel:
         reason = None
         if support_ids is not None or score_ids is not None or "log_sum_sq_probs" in wanted or scale != 1:
             reason = "it scales the logits, or needs more than the labels' scores"
-        elif hasattr(weight, "ds_id"):
+        elif is_zero3_parameter(weight):
             reason = "that gathers ZeRO-3's weight again in the backward pass"
         self._report(reason)
         if reason is not None:
