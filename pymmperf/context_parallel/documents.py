@@ -179,6 +179,11 @@ def document_bounds(cu_seqlens: Integers | None, length: int, rows: int = 1) -> 
     return bounds.copy()
 
 
+def shift_rows(labels: Tensor, ignore_index: int) -> Tensor:
+    """Return each token's next label within its row. An NPU would run `pad` of int64 on its slow AI CPU."""
+    return torch.cat([labels[..., 1:], labels.new_full(labels[..., :1].shape, ignore_index)], -1)
+
+
 def shift_labels(labels: Tensor, bounds: IntArray, ignore_index: int) -> Tensor:
     """In int64, each token's next label within its document. `bounds` runs over the flattened `labels`."""
     is_last = np.zeros(labels.numel(), dtype=np.bool_)  # An NPU's `index_fill_` may sync once for each index.

@@ -19,6 +19,7 @@ from pymmperf.loss.modes import GLOBAL_MODES, MODES, LossMode, Targets, make_tar
 from pymmperf.loss.reshard import reshard_tokens
 from pymmperf.loss.vocabulary import Head, checked_head, needs_gradient
 from pymmperf.ops.checks import Integers, as_float, as_int_array
+from pymmperf.ops.cross_entropy.arguments import Options
 from pymmperf.ops.cross_entropy.tokens import check_labels_on_host
 
 _FORMULA_OPTIONS = ("ignore_index", "label_smoothing", "z_loss", "softcap")
@@ -86,7 +87,7 @@ def causal_lm_loss(
     is_mode_missing, mode = mode is None, "micro_batch_mean" if mode is None else mode
     is_global = denominator is None and _spans_ranks(mode, dp_group)
     cp_group = sharding.group if isinstance(sharding, SequenceSharding) else SOLO
-    options = "sum", ignore_index, label_smoothing, z_loss, softcap, workspace_bytes
+    options = Options("sum", ignore_index, label_smoothing, z_loss, softcap, workspace_bytes)
 
     # The blocks nest, one for each group, so that one rank's error reaches the whole grid of ranks.
     over_dp = all_gather_metadata(resolve_group(dp_group, "dp_group") if is_global else SOLO, "dp_group")

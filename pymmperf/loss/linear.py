@@ -13,6 +13,7 @@ from pymmperf.loss.vocabulary import checked_head
 from pymmperf.ops.checks import check_tensor
 from pymmperf.ops.cross_entropy import small
 from pymmperf.ops.cross_entropy.arguments import (
+    Options,
     check_class_weights,
     check_head,
     check_tokens,
@@ -23,7 +24,7 @@ from pymmperf.ops.cross_entropy.autograd import Results, differentiable_results
 from pymmperf.ops.cross_entropy.settings import Settings
 
 
-class _Options(TypedDict, total=False):
+class _Keywords(TypedDict, total=False):
     bias: Tensor | None
     token_weights: Tensor | None
     reduction: Literal["mean", "sum", "none"]
@@ -39,7 +40,7 @@ class _Options(TypedDict, total=False):
 
 @overload
 def linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, labels: Tensor, *, return_metrics: Literal[True], **options: Unpack[_Options]
+    hidden: Tensor, weight: Tensor, labels: Tensor, *, return_metrics: Literal[True], **options: Unpack[_Keywords]
 ) -> tuple[Tensor, TokenMetrics]: ...
 @overload
 def linear_cross_entropy(
@@ -48,7 +49,7 @@ def linear_cross_entropy(
     labels: Tensor,
     *,
     return_metrics: Literal[False] = False,
-    **options: Unpack[_Options],
+    **options: Unpack[_Keywords],
 ) -> Tensor: ...
 
 
@@ -118,9 +119,19 @@ def linear_cross_entropy(
         loss = small.shortcut(hidden, weight, bias, labels, reduction, ignore_index, label_smoothing, z_loss)
         if loss is not None:
             return loss
-    options = reduction, ignore_index, label_smoothing, z_loss, softcap, workspace_bytes, 1.0, low_memory, False
-    tensors = hidden, weight, bias, labels, token_weights, class_weights
-    results, settings = checked_results(*tensors, (*options, return_metrics), vocab_group)
+    options = Options(
+        reduction,
+        ignore_index,
+        label_smoothing,
+        z_loss,
+        softcap,
+        workspace_bytes,
+        low_memory=low_memory,
+        return_metrics=return_metrics,
+    )
+    results, settings = checked_results(
+        hidden, weight, bias, labels, token_weights, class_weights, options, vocab_group
+    )
     if not return_metrics:
         return results.loss
     per_token = per_token_metrics(results, labels)
@@ -134,23 +145,23 @@ def checked_results(
     labels: Tensor,
     token_weights: Tensor | None,
     class_weights: Tensor | None,
-    options: tuple[Any, ...],
+    options: Options,
     vocab_group: GroupLike,
 ) -> tuple[Results, Settings]:
-    """Check a caller's arguments, and run the chunk loop. The `options` are those of `checked_settings`."""
+    """Check a caller's arguments, and run the chunk loop."""
     if vocab_group is not None or is_dtensor(weight):
         return _sharded_results(hidden, weight, bias, labels, token_weights, class_weights, options, vocab_group)
     check_head(hidden, weight, bias)
     check_tokens(hidden, labels, token_weights)
     check_class_weights(hidden, class_weights, weight.shape[0])
-    settings = checked_settings(hidden, weight, bias, *options)
+    settings = checked_settings(hidden, weight, bias, options)
     return differentiable_results(hidden, weight, bias, labels, token_weights, settings, None, class_weights), settings
 
 
 def logits_cross_entropy(logits: Tensor, labels: Tensor, token_weights: Tensor, ignore_index: int) -> Tensor:
     """Return the weighted sum, from finished logits [..., V]."""
     check_tokens(logits, labels, token_weights)
-    settings = checked_settings(logits, None, None, "sum", ignore_index, 0.0, 0.0, None, None)
+    settings = checked_settings(logits, None, None, Options("sum", ignore_index))
     return differentiable_results(logits, None, None, labels, token_weights, settings).loss
 
 
@@ -162,7 +173,7 @@ def _sharded_results(
     labels: Tensor,
     token_weights: Tensor | None,
     class_weights: Tensor | None,
-    options: tuple[Any, ...],
+    options: Options,
     vocab_group: GroupLike,
 ) -> tuple[Results, Settings]:
     with checked_head(hidden, weight, bias, vocab_group, options, class_weights) as (head, metadata):

@@ -17,7 +17,7 @@ from pymmperf.loss.metrics import per_token_metrics, token_metrics
 from pymmperf.loss.reshard import reshard_tokens
 from pymmperf.loss.vocabulary import checked_head, needs_gradient
 from pymmperf.ops.checks import check_tensor
-from pymmperf.ops.cross_entropy.arguments import check_label_dtype
+from pymmperf.ops.cross_entropy.arguments import Options, check_label_dtype
 from pymmperf.ops.cross_entropy.autograd import Results
 from pymmperf.ops.cross_entropy.settings import Settings
 from pymmperf.ops.cross_entropy.tokens import check_labels_on_host
@@ -72,17 +72,14 @@ def linear_log_probs(
         >>> pymmperf.linear_log_probs(hidden, weight, labels, return_entropy=True)
         (tensor([-0.6931, -0.6931,  0.0000]), tensor([0.6931, 0.6931, 0.0000]))
     """
-    options = (
+    options = Options(
         "none",
         ignore_index,
-        0.0,
-        0.0,
-        softcap,
-        workspace_bytes,
-        temperature,
-        True,
-        return_entropy,
-        return_metrics,
+        softcap=softcap,
+        workspace_bytes=workspace_bytes,
+        temperature=temperature,
+        return_entropy=return_entropy,
+        return_metrics=return_metrics,
     )
     if sharding is None:
         results, settings = checked_results(hidden, weight, bias, labels, None, None, options, vocab_group)
@@ -107,7 +104,7 @@ def _over_sequence(
     weight: Tensor,
     bias: Tensor | None,
     labels: Tensor,
-    options: tuple[Any, ...],
+    options: Options,
     vocab_group: GroupLike,
     sharding: SequenceSharding,
 ) -> tuple[list[Tensor], Settings]:

@@ -51,10 +51,9 @@ def token_metrics(
     class_weights: Tensor | None = None,
 ) -> TokenMetrics:
     top_tokens, entropy, log_sum_exp, mean_logits = per_token
-    counts = top_tokens != settings.ignore_index
-    if settings.ignore_index >= 0:  # Then it can be the likeliest class of a token that counts.
-        counts = labels.long() != settings.ignore_index
-        counts = counts if token_weights is None else counts & (token_weights != 0)
+    counts = labels.long() != settings.ignore_index
+    if token_weights is not None:  # The loss skips a weight that is 0 in its own dtype.
+        counts &= token_weights.to(entropy.dtype) != 0
     weights = counts.to(entropy.dtype)
     accuracy = (weights * (top_tokens == labels)).sum() / weights.sum().clamp(min=1)
     if token_weights is not None:

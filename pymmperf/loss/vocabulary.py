@@ -15,7 +15,7 @@ from pymmperf.distributed.collectives import all_gather_equal, all_reduce_sum
 from pymmperf.distributed.groups import SOLO, GroupLike, resolve_group
 from pymmperf.distributed.metadata import Metadata, all_gather_metadata
 from pymmperf.ops.checks import INT64_MAX, check_tensor
-from pymmperf.ops.cross_entropy.arguments import check_head, checked_settings, is_dtensor
+from pymmperf.ops.cross_entropy.arguments import Options, check_head, checked_settings, is_dtensor
 from pymmperf.ops.cross_entropy.autograd import Results, differentiable_results
 from pymmperf.ops.cross_entropy.chunks import logit_columns, max_chunk_rows
 from pymmperf.ops.cross_entropy.settings import Settings
@@ -53,14 +53,10 @@ def checked_head(
     weight: Tensor | None,
     bias: Tensor | None,
     vocab_group: GroupLike,
-    options: tuple[Any, ...],
+    options: Options,
     class_weights: Tensor | None = None,
 ) -> Iterator[tuple[Head, Metadata]]:
-    """An `all_gather_metadata` block over the head's ranks. After it, the head knows its part of the vocabulary.
-
-    Args:
-        options: those of `checked_settings`.
-    """
+    """An `all_gather_metadata` block over the head's ranks. After it, the head knows its part of the vocabulary."""
     group = _group_of(hidden if weight is None else weight, "logits" if weight is None else "weight", vocab_group)
     with all_gather_metadata(group, "the sharded head", _FSDP_HINT if is_dtensor(weight) else "") as metadata:
         hidden, weight, bias = operands = (hidden, weight, bias) if group is SOLO else _to_local(hidden, weight, bias)
@@ -69,7 +65,7 @@ def checked_head(
         elif bias is not None:
             raise ValueError("bias needs a weight; with weight=None the first argument is the finished logits")
         check_tensor("logits", hidden)
-        head = Head(*operands, settings := checked_settings(*operands, *options))
+        head = Head(*operands, settings := checked_settings(*operands, options))
         metadata.same = head.options() | {
             "the width of the head": None if weight is None else weight.shape[1],
             "the width of hidden": None if weight is None else hidden.shape[-1],  # A low-rank bias adds to it.

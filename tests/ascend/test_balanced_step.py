@@ -1,8 +1,9 @@
-"""What a step with `balance_tokens` asks of an NPU, on two ranks. The stock model's own operators are not judged."""
+"""What a step of a patched model asks of an NPU. The stock model's own operators are not judged."""
 
 from collections import Counter
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import pymmperf
@@ -17,8 +18,8 @@ _STAGING = "pymmperf.distributed.collectives"
 _MAX_SYNCS = {"batch": 1, "checks": 2, "tokens": 2}
 
 
-def recorded_step(model, batch):
-    batch = dict(zip(batch, on_npu(*batch.values()), strict=True))
+def recorded_step(model, batch, **keywords):
+    batch = dict(zip(batch, on_npu(*batch.values()), strict=True), **keywords)
     model(**batch).loss.backward()  # The first call also tries the wide product.
     with recorded() as calls:
         model(**batch).loss.backward()
@@ -45,3 +46,25 @@ def test_a_balanced_step_stays_on_the_ai_core_and_syncs_as_stated(backend_name):
     found = Counter(call.caller.split(".")[-2] for call in ours if call.is_sync and _STAGING not in call.caller)
     assert found["batch"] == 1 and all(count <= _MAX_SYNCS.get(name, 0) for name, count in found.items()), found
     assert max(call.size + call.staged_bytes for call in ours) <= max(call.size for call in stock_calls)
+
+
+@pytest.mark.parametrize(
+    ("options", "keywords"),
+    [
+        ({}, {}),
+        ({"loss_mode": "sample_mean"}, {}),
+        ({}, {"return_metrics": True}),
+        ({"share_prefixes": True}, {"return_entropy": True}),
+    ],
+    ids=str,
+)
+def test_the_other_features_stay_on_the_ai_core(backend, options, keywords):
+    batch = {name: torch.cat([x, x]) for name, x in uneven_steps("qwen2_5_vl", 2)[0][1].items()}
+    model = tiny("qwen2_5_vl").float().npu()
+    model.set_attn_implementation("eager")
+    handle = pymmperf.patch_model(model, **options)
+    calls = recorded_step(
+        model, {name: x.float() if x.is_floating_point() else x for name, x in batch.items()}, **keywords
+    )
+    assert set(handle.calls.values()) == {2}
+    assert outside_the_ai_core([call for call in calls if call.caller.startswith("pymmperf")]) == set()

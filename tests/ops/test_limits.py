@@ -65,7 +65,7 @@ def test_both_ways_to_the_small_loss_end_at_the_same_size(monkeypatch, spare):
     hidden, weight, labels = torch.ones(5, 3), torch.ones(7, 3), torch.zeros(5, dtype=torch.int64)
     values = hidden.numel() + weight.numel() + labels.numel() + 5 * 7 + 7  # With the logits, and a bias.
     monkeypatch.setattr(small, "MAX_VALUES", values + spare)
-    settings = arguments.checked_settings(hidden, weight, None, "sum", -100, 0.0, 0.0, None, None)
+    settings = arguments.checked_settings(hidden, weight, None, arguments.Options("sum", -100))
     is_served = small.shortcut(hidden, weight, None, labels, "sum", -100, 0.0, 0.0) is not None
     assert small.is_small(hidden, weight, labels, settings) == is_served == (spare == 0)
     assert not small.is_small(hidden, weight, labels, settings._replace(workspace_bytes=8 * values))

@@ -198,3 +198,12 @@ def test_the_grid_of_options_with_metrics(backend, reduction):
         )
         torch.testing.assert_close([tuple(x) for x in found], [metrics] * 2)
         assert not any(x.requires_grad for x in found[0] + found[1])
+
+
+@pytest.mark.parametrize("ignore_index", [-100, 1])
+def test_a_weight_that_rounds_to_zero_does_not_count_in_the_accuracy(backend, ignore_index):
+    labels, weights = torch.tensor([0, 2, 2]), torch.tensor([1, 1e-60, 1], dtype=torch.float64)
+    _, metrics = linear_cross_entropy(
+        torch.eye(3), 2 * torch.eye(3), labels, token_weights=weights, ignore_index=ignore_index, return_metrics=True
+    )
+    assert metrics.accuracy == 1 and metrics.top_tokens.tolist() == [0, ignore_index, 2]

@@ -52,7 +52,8 @@ def _token_weights(mode: str, labels: Tensor, mask: Tensor, ignore_index: int, s
         return sample_weights(mask)
     if mode == "token_sum":
         return mask.new_ones((), dtype=torch.float32) if step_count is None else reciprocal(step_count)
-    rows = (labels != ignore_index).sum(1, keepdim=True).clamp(min=1) ** (-0.5 if mode == "sqrt_weighted" else 0.0)
+    counts = (labels != ignore_index).sum(1, keepdim=True).clamp(min=1).float()
+    rows = counts ** (-0.5 if mode == "sqrt_weighted" else 0.0)
     return rows * reciprocal(mean_over(_host.group("dp"), (rows * mask).sum()))
 
 

@@ -22,7 +22,7 @@ def compute_token_level_loss(loss_dict: Mapping[str, Tensor]) -> tuple[Tensor, T
         tokens = torch.as_tensor(loss_dict["token_nums"], device=loss.device).long().sum()
     else:
         mask = loss_dict["loss_mask"].reshape(-1)
-        tokens = mask.count_nonzero()
+        tokens = (mask != 0).sum()
         if loss.numel() == len(mask):
             loss = torch.where(mask != 0, loss.reshape(-1), 0) * mask
     total = loss.sum()

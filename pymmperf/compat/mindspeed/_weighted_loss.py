@@ -8,10 +8,11 @@ from torch import Tensor
 
 from pymmperf._utils.eager import run_eagerly
 from pymmperf.backend.kernels import accumulation_dtype
+from pymmperf.context_parallel.documents import shift_rows
 from pymmperf.distributed.collectives import all_gather_equal
 from pymmperf.loss.vocabulary import checked_head
 from pymmperf.ops.checks import check_tensor
-from pymmperf.ops.cross_entropy.arguments import check_tokens
+from pymmperf.ops.cross_entropy.arguments import Options, check_tokens
 
 
 def next_labels(labels: Tensor, ignore_index: int) -> Tensor:
@@ -19,7 +20,7 @@ def next_labels(labels: Tensor, ignore_index: int) -> Tensor:
     check_tensor("labels", labels)
     if labels.dim() != 2:
         raise ValueError(f"labels must be [rows, tokens], got the shape {list(labels.shape)}")
-    return torch.nn.functional.pad(labels, (0, 1), value=ignore_index)[:, 1:]
+    return shift_rows(labels, ignore_index)
 
 
 def mean_over(group: dist.ProcessGroup, x: Tensor) -> Tensor:
@@ -59,7 +60,8 @@ def _weighted_loss(
     workspace_bytes: int | None = None,
     vocab_group: Any = None,
 ) -> Tensor:
-    options = "none" if weights is None else "sum", ignore_index, 0.0, 0.0, softcap, workspace_bytes
+    reduction = "none" if weights is None else "sum"
+    options = Options(reduction, ignore_index, softcap=softcap, workspace_bytes=workspace_bytes)
     with checked_head(x, head_weight, bias, vocab_group, options) as (head, _):
         labels = labels.to(head.hidden.device)
         if weights is not None:

@@ -40,7 +40,7 @@ def _loss(
 
 def _negatives_ignored(labels: Tensor, ignore_index: int = _IGNORE_INDEX) -> Tensor:
     """The host's vocabulary-parallel losses ignore every negative label."""
-    return labels.masked_fill(labels < 0, ignore_index)
+    return labels.where(labels >= 0, ignore_index)
 
 
 def _weights(mask: Tensor) -> Tensor | None:

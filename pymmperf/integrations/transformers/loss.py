@@ -7,13 +7,13 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pymmperf._utils import versions
 from pymmperf._utils.eager import profiled, run_eagerly
 from pymmperf._utils.overrides import Override
 from pymmperf.balance.tokens.head import HeadPlan
-from pymmperf.context_parallel.documents import find_documents
+from pymmperf.context_parallel.documents import find_documents, shift_rows
 from pymmperf.context_parallel.sharding import SequenceSharding
 from pymmperf.distributed.groups import GroupLike
 from pymmperf.integrations.transformers.batch import has_stock_loss, keeps_all_logits
@@ -206,7 +206,7 @@ class CallLoss:
         """Normalised as transformers' `ForCausalLMLoss` does it, without reading the labels on the host."""
         labels = self._inputs.get("shift_labels")
         if labels is None:
-            labels = nn.functional.pad(self._inputs["labels"][..., 1:], (0, 1), value=self._ignore_index)
+            labels = shift_rows(self._inputs["labels"], self._ignore_index)
         labels = _shaped(labels, hidden.shape[:-1]).to(hidden.device)
         reduction: Literal["mean", "sum"] = "mean" if self.denominator is None else "sum"
         loss = linear_cross_entropy(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pymmperf.balance.tokens.attention import Kernel
-from pymmperf.context_parallel.documents import BoolArray, Documents, find_documents
+from pymmperf.context_parallel.documents import BoolArray, Documents, find_documents, shift_rows
 from pymmperf.integrations.transformers.batch import keeps_all_logits, text_name
 from pymmperf.integrations.transformers.two_way import runs_of
 from pymmperf.ops.checks import IntArray
@@ -34,9 +34,7 @@ def next_token_labels(batch: Mapping[str, Any]) -> Tensor | None:
         return None
     if batch.get("shift_labels") is not None:
         return batch["shift_labels"].long().flatten()
-    return torch.nn.functional.pad(
-        batch["labels"].long()[..., 1:], (0, 1), value=batch.get("ignore_index", -100)
-    ).flatten()
+    return shift_rows(batch["labels"].long(), batch.get("ignore_index", -100)).flatten()
 
 
 def find_tokens(

@@ -13,8 +13,8 @@ from pymmperf.integrations.transformers.loss import CallLoss, divide
 from pymmperf.integrations.transformers.padding import next_token_labels
 from pymmperf.loss.linear import linear_cross_entropy
 from pymmperf.loss.log_probs import linear_log_probs
-from pymmperf.ops.checks import as_float, check_tensor
-from pymmperf.ops.cross_entropy.arguments import check_label_dtype, is_dtensor
+from pymmperf.ops.checks import check_tensor
+from pymmperf.ops.cross_entropy.arguments import check_label_dtype, checked_temperature, is_dtensor
 
 _FLAGS = ("return_log_probs", "return_entropy", "return_metrics")
 
@@ -58,9 +58,7 @@ class PerTokenLoss(CallLoss):
             raise ValueError(f"{', '.join(_FLAGS[:2])} and {_FLAGS[2]} need labels, with -100 at tokens to leave out")
         check_tensor("labels", self._inputs["labels"])
         check_label_dtype(self._inputs["labels"])
-        if not 0 < (temperature := as_float("temperature", self.request.temperature)) < torch.inf:
-            raise ValueError(f"temperature must be positive and finite, got {temperature}")
-        self.request = self.request._replace(temperature=temperature)
+        self.request = self.request._replace(temperature=checked_temperature(self.request.temperature))
         super().check()
 
     def enter(self, stack: ExitStack) -> None:
@@ -119,8 +117,8 @@ class PerTokenLoss(CallLoss):
         labels = self._inputs["shift_labels" if is_shifted else "labels"]
         columns = dict(zip(self.request.columns, table.view(*labels.shape, table.shape[-1]).unbind(-1), strict=True))
         if self.request.return_metrics:
-            is_ignored = self._next_labels(labels.shape).to(table.device) == self._ignore_index
-            columns["top1"] = columns["top1"].long().masked_fill(is_ignored, -1)
+            counts = self._next_labels(labels.shape).to(table.device) != self._ignore_index
+            columns["top1"] = columns["top1"].long().where(counts, -1)
             for name in ("mean_logits", *["entropy"] * (not self.request.return_entropy)):
                 columns[name] = columns[name].detach()
         if not self.request.return_log_probs:

@@ -36,11 +36,11 @@ def find_reading(frame: FrameType, inputs: dict[str, Any], has_mode: bool) -> Re
     elif labels is not None or mask is None or has_mode:
         return None
     elif kind == "dpo":
-        reading = Reading(Request(True, False, True, 1.0), ids.masked_fill(known["completion_mask"] == 0, -100))
+        reading = Reading(Request(True, False, True, 1.0), ids.where(known["completion_mask"] != 0, -100))
     else:
         is_prompt = torch.arange(ids.shape[1], device=ids.device) < ids.shape[1] - known["logits_to_keep"]
         request = Request(True, False, known["compute_entropy"], known["self"].temperature)
-        reading = Reading(request, ids.masked_fill(is_prompt | (mask == 0), -100))
+        reading = Reading(request, ids.where(~is_prompt & (mask != 0), -100))
     for name in frame.f_globals.keys() & {"selective_log_softmax", "entropy_from_logits"}:
         if not hasattr(stock := frame.f_globals[name], "takes_scores"):
             frame.f_globals[name] = _taking_scores(stock, name)

@@ -46,7 +46,7 @@ def mask_labels(inputs: dict[str, Any]) -> None:
     if isinstance(labels, Tensor) and isinstance(mask, Tensor) and mask.dim() == labels.dim() == 2:
         mask = mask[:, -labels.shape[1] :].to(labels.device)
         if mask.shape == labels.shape and labels.is_signed():
-            inputs["labels"] = labels.masked_fill(mask == 0, -100)
+            inputs["labels"] = labels.where(mask != 0, -100)
 
 
 def through_loss_function(model: Any, stock: Callable[..., Any], names: list[str], /, *args: Any, **kwargs: Any) -> Any:

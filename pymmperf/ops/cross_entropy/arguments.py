@@ -1,5 +1,7 @@
 """Checking the arguments of the fused loss."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -12,47 +14,53 @@ from pymmperf.ops.cross_entropy.settings import Settings
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
-def checked_settings(
-    hidden: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    reduction: str,
-    ignore_index: int,
-    label_smoothing: float,
-    z_loss: float,
-    softcap: float | None,
-    workspace_bytes: int | None,
-    temperature: float = 1.0,
-    low_memory: bool = False,
-    with_entropy: bool = False,
-    with_metrics: bool = False,
-) -> Settings:
+class Options(NamedTuple):
+    """A caller's keywords, not yet checked, so that ranks can check them inside a metadata block."""
+
+    reduction: str
+    ignore_index: int
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    softcap: float | None = None
+    workspace_bytes: int | None = None
+    temperature: float = 1.0
+    low_memory: bool = False
+    return_entropy: bool = False
+    return_metrics: bool = False
+
+
+def checked_settings(hidden: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options) -> Settings:
+    reduction, softcap, workspace_bytes = options.reduction, options.softcap, options.workspace_bytes
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
-    if not 0 <= (label_smoothing := as_float("label_smoothing", label_smoothing)) <= 1:
+    if not 0 <= (label_smoothing := as_float("label_smoothing", options.label_smoothing)) <= 1:
         raise ValueError(f"label_smoothing must be in [0, 1], got {label_smoothing}")
-    if (z_loss := as_float("z_loss", z_loss)) < 0:
+    if (z_loss := as_float("z_loss", options.z_loss)) < 0:
         raise ValueError(f"z_loss must not be negative, got {z_loss}")
     if softcap is not None and not 1e-30 < (softcap := as_float("softcap", softcap)) < 1e30:
         raise ValueError(f"softcap must be None or between 1e-30 and 1e30, got {softcap}")
-    if not 1e-6 <= (temperature := as_float("temperature", temperature)) <= 1e6:
-        raise ValueError(f"temperature must be positive and finite, from 1e-6 to 1e6, got {temperature}")
     if workspace_bytes is None:
         workspace_bytes = default_workspace_bytes(hidden.device)
     return Settings(
         reduction,
-        as_int("ignore_index", ignore_index),
+        as_int("ignore_index", options.ignore_index),
         label_smoothing,
         z_loss,
         0.0 if softcap is None else softcap,
         as_int("workspace_bytes", workspace_bytes, minimum=1),
         _operand_dtype(hidden, weight, bias),
         requested_backend(),
-        temperature,
-        weight is not None and (bool(low_memory) or reduction == "none"),
-        bool(with_entropy or with_metrics),
-        bool(with_metrics),
+        checked_temperature(options.temperature),
+        weight is not None and (bool(options.low_memory) or reduction == "none"),
+        bool(options.return_entropy or options.return_metrics),
+        bool(options.return_metrics),
     )
+
+
+def checked_temperature(temperature: float) -> float:
+    if not 1e-6 <= (temperature := as_float("temperature", temperature)) <= 1e6:
+        raise ValueError(f"temperature must be positive and finite, from 1e-6 to 1e6, got {temperature}")
+    return temperature
 
 
 def is_dtensor(value: object) -> bool:

@@ -181,6 +181,7 @@ def test_one_ranks_error_leaves_no_rank_waiting():
     batch = uneven_steps("llama", 2)[0][rank] | EVERYTHING
     for change, message in (
         ({"temperature": 0}, "temperature must be positive"),
+        ({"temperature": 1e-9}, "from 1e-6 to 1e6"),
         ({"labels": None}, "need labels"),
         ({"return_metrics": False}, "return_metrics=False"),
     ):

@@ -24,10 +24,12 @@ def _packed_divisors(mask: Tensor, cu_seqlens: Tensor) -> Tensor:
         raise ValueError(
             f"packed labels and cu_seqlens must have one row each, got {list(mask.shape)} and {list(cu_seqlens.shape)}"
         )
-    bounds = cu_seqlens[0].to(mask.device, torch.int64).clamp(max=mask.shape[1])
-    counts = torch.nn.functional.pad(mask[0].cumsum(0), (1, 0))[bounds].diff()
-    documents = torch.searchsorted(bounds[1:], torch.arange(mask.shape[1], device=mask.device), right=True)
-    return torch.nn.functional.pad(counts * len(counts), (0, 1), value=1)[documents][None].float()
+    # In int32, because an NPU leaves the running sums of int64 to its slow AI CPU.
+    bounds, zero = cu_seqlens[0].to(mask.device, torch.int32).clamp(max=mask.shape[1]), mask.new_zeros(1).int()
+    before = torch.cat([zero, mask[0].cumsum(0, dtype=torch.int32)]).index_select(0, bounds)
+    divisors = torch.cat([(before[1:] - before[:-1]).float() * (len(bounds) - 1), zero + 1.0])
+    ends = zero.new_zeros(mask.shape[1] + 1).index_add_(0, bounds[1:], torch.ones_like(bounds[1:]))
+    return divisors.index_select(0, ends[:-1].cumsum(0, dtype=torch.int32))[None]
 
 
 def _targets(labels: Tensor, loss_type: str, ignore_index: int, keywords: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
