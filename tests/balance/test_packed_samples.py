@@ -5,6 +5,7 @@ import torch
 
 from pymmperf import balance_samples, patch_model
 from tests.support.padded_batches import collate
+from tests.support.parallel_reference import MODES
 from tests.support.stock_models import tiny
 from tests.support.stock_trainer import samples_of
 
@@ -33,3 +34,13 @@ def test_what_cannot_be_packed_is_refused():
         balance_samples(batches, patch=tiny("llama"))
     with pytest.raises(ValueError, match="needs attention alone to mix tokens"):
         balance_samples(batches, patch=patch_model(tiny("qwen3_5")), pack=True)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_packing_leaves_every_mode_alone_where_first_tokens_have_labels(mode):
+    ids = torch.tensor([[1, 2, 3, 4, 5], [6, 7, 0, 0, 0], [8, 9, 3, 0, 0]])
+    batch = {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
+    handle = patch_model(model := tiny("llama"), loss_mode=mode)
+    (row,) = balance_samples([batch], patch=handle, pack=True)
+    assert row["input_ids"].shape == (1, 10)
+    torch.testing.assert_close(model(**row).loss, model(**batch).loss)

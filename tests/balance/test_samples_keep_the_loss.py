@@ -221,3 +221,17 @@ def test_a_shifted_label_on_a_rows_last_token_survives_padding():
     logits = tiny("llama")(**batch).logits[0]
     expected = (F.cross_entropy(logits[:4], ids[0, 1:5]) + F.cross_entropy(logits[5:], ids[0, 6:])) / 2
     torch.testing.assert_close(model(**padded_batch).loss, expected)
+
+
+@pytest.mark.parametrize(
+    "options, expected",
+    [
+        ({"side": "left", "micro_batch_size": 2}, [[2, 3, 4, 5], [-100, -100, 7, 8]]),
+        ({"pack": True}, [[2, 3, 4, 5, 7, 8]]),
+    ],
+)
+def test_labels_that_are_shifted_already_stay_with_their_tokens(options, expected):
+    ids = torch.tensor([[1, 2, 3, 4], [6, 7, 0, 0]])
+    batch = {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": (ids + 1).masked_fill(ids == 0, -100)}
+    (only,) = balance_samples([batch], **options)
+    assert only["labels"].tolist() == expected

@@ -15,7 +15,7 @@ from pymmperf import balance_samples
 from tests.support.grid import from_all_ranks
 from tests.support.helpers import ROOT
 from tests.support.rank_pool import RankPool
-from tests.support.ranks import on_ranks
+from tests.support.ranks import counted_collectives, on_ranks
 from tests.support.toy_samples import text
 
 pytestmark = pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
@@ -224,3 +224,39 @@ def test_an_iterator_that_rewinds_itself_has_a_second_epoch():
 
     balancer = balance_samples(Rewinding())
     assert taken(balancer) == taken(balancer) == [0, 1, 2]
+
+
+@on_ranks(2)
+def test_a_finished_generator_makes_no_further_collective():
+    balancer = balance_samples(singles(range(2)))
+    assert len(taken(balancer)) == 2
+    with counted_collectives() as calls:
+        assert taken(balancer) == []
+    assert not calls
+
+
+@pytest.mark.parametrize("prefetch", [0, 4])
+@pytest.mark.parametrize("is_saved_later", [False, True], ids=["before set_epoch", "after set_epoch"])
+@pytest.mark.parametrize("restarts", [False, True])
+def test_the_next_epoch_of_a_resumed_stream_is_the_uninterrupted_one(restarts, is_saved_later, prefetch):
+    def make():
+        return balance_samples(DataLoader(Stream(range(9), restarts), collate_fn=collate), prefetch=prefetch)
+
+    stopped, resumed = make(), make()
+    assert taken(stopped, 2) == [0, 1]
+    if is_saved_later:
+        stopped.set_epoch(1)
+    resumed.load_state_dict(stopped.state_dict())
+    for balancer in (stopped, resumed):
+        balancer.set_epoch(1)
+        assert taken(balancer) == list(range(0 if restarts else 2, 9))
+
+
+def test_a_loader_that_runs_out_while_resuming_does_not_end_the_epoch():
+    stopped, resumed = (
+        balance_samples(StatefulDataLoader(Stream(range(count), restarts=True), collate_fn=collate)) for count in (6, 2)
+    )
+    taken(stopped, 4)
+    resumed.load_state_dict(stopped.state_dict())
+    with pytest.raises(ValueError, match="cannot resume: the loader ran out"):
+        taken(resumed)

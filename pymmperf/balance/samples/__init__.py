@@ -143,6 +143,7 @@ def balance_samples(
         keep_count=bool(keep_count),
         pack=bool(pack),
         positions=known.get("positions"),
+        keeps_first_labels=known.get("keeps_first_labels", False),
     )
     return SampleBalancer(batches, options, resolve_group(group), as_int("prefetch", prefetch, minimum=0))
 

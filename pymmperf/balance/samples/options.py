@@ -40,6 +40,7 @@ class Options:
     keep_count: bool = False
     pack: bool = False
     positions: Callable[[Mapping[str, Any]], Any] | None = None
+    keeps_first_labels: bool = False
 
     def __post_init__(self) -> None:
         if self.micro_batch_size is not None:

@@ -18,9 +18,16 @@ POSITIONS = "position_ids"
 
 
 def pack_row(
-    flat: dict[Path, Any], kinds: Mapping[Path, str], lengths: list[int], ignore_index: int, positions: Positions | None
+    flat: dict[Path, Any],
+    kinds: Mapping[Path, str],
+    lengths: list[int],
+    first_label: int | None,
+    positions: Positions | None,
 ) -> dict[Path, Any]:
-    """`flat` is padded on the right. It stays so if it has holes or positions that a packed row cannot show."""
+    """`flat` is padded on the right. It stays so if it has holes or positions that a packed row cannot show.
+
+    `first_label` replaces each sample's own, which the sample before would otherwise predict. None leaves them.
+    """
     ids, bounds = flat[IDS,], np.append(0, np.cumsum(lengths))
     is_real = (torch.arange(ids.shape[1]) < torch.tensor(lengths)[:, None]).to(ids.device)
     if (MASK,) in flat and not torch.equal(flat[MASK,].long(), is_real.long()):
@@ -40,8 +47,8 @@ def pack_row(
             packed[path] = packed[path][is_real][None]
         elif kinds[path] == POSITION:
             packed[path] = packed[path][:, is_real][:, None]
-    if kinds.get((LABELS,)) == TOKEN:  # The sample before would otherwise predict it.
-        packed[LABELS,][0, bounds[1:-1]] = ignore_index
+    if kinds.get((LABELS,)) == TOKEN and first_label is not None:
+        packed[LABELS,][0, bounds[1:-1]] = first_label
     # Attention separates documents by the first of four rows, and only if there is neither a mask nor a cache.
     packed[POSITIONS,] = text if rope is None else torch.cat([text, rope[-3:, is_real]])[:, None]
     return packed | {("use_cache",): False}

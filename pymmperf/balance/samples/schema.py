@@ -164,14 +164,16 @@ class Schema:
                 flat[path] = self._wrapped(self._stack(path, reading.meta, values), reading)
             else:
                 padded = self._pad_tokens(path, reading.meta, values, lengths, length, side)
-                if path == (LABELS,) and side == "left" and not self._has_labels_on_padding:
+                if path == (LABELS,) and side == "left" and not (self._has_labels_on_padding or _are_shifted(samples)):
                     _move_first_labels(padded, length - np.array(lengths, dtype=np.int64), self._fill(path))
                 if is_dummy and name_of(path).endswith(LABELS):
                     setattr(padded, DUMMY_MARK, True)
                 flat[path] = self._wrapped(padded, reading)
 
         if self._options.pack and samples and not is_dummy:
-            return nested(pack_row(flat, self.kinds, lengths, self._fill((LABELS,)), self._options.positions))
+            keeps_firsts = self._options.keeps_first_labels or _are_shifted(samples)
+            first_label = None if keeps_firsts else self._fill((LABELS,))
+            return nested(pack_row(flat, self.kinds, lengths, first_label, self._options.positions))
         is_padded, has_mask = min(lengths, default=length) < length, (MASK,) in self._readings
         if is_padded and side == "left" and not has_mask:  # On the right, causal attention hides the padding.
             ids = self._readings[IDS,]
@@ -236,6 +238,20 @@ class Schema:
             for value, tokens in zip(values, lengths, strict=True)
         ]
         return pad_segments(torch.cat([none, *parts], dim), lengths, dim=dim, length=length, side=side, fill=fill)
+
+
+def _are_shifted(samples: list[Sample]) -> bool:
+    """Whether the labels are evidently the next ids already, so that a sample's first label counts."""
+    differs = False
+    for sample in samples:
+        ids, labels = sample[IDS,], sample.get((LABELS,))
+        if not isinstance(labels, Tensor) or labels.shape != ids.shape:
+            return False
+        ids, labels = ids.cpu(), labels.cpu()
+        if ((labels[:-1] >= 0) & (labels[:-1] != ids[1:])).any():
+            return False
+        differs |= bool(((labels >= 0) & (labels != ids)).any())
+    return differs
 
 
 def _move_first_labels(labels: Tensor, starts: IntArray, fill: Any) -> None:

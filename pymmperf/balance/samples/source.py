@@ -1,5 +1,6 @@
 """A rank's own batches: reading them, and keeping the place across loops and restarts. Nothing here communicates."""
 
+import inspect
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sized
@@ -45,17 +46,28 @@ class _Reader:
     def read(self) -> Any:
         if self.is_exhausted:
             return _END
-        if self.iterator is None:  # Only now, so that an error in starting reaches the other ranks.
-            self.iterator = iter(())  # What is left after such an error.
-            self.iterator = self._start()
+        iterator = self.started()
         self.reads += 1
-        given = next(self.iterator, _END)
+        given = next(iterator, _END)
         self.is_exhausted, self.is_mid_pass = given is _END, given is not _END
         if isinstance(given, Mapping):
             self.last_ids = given.get(IDS)
             if self.first_checksum is None:
                 self.first_checksum = _checksum(given.values())
         return given
+
+    def started(self) -> Iterator[Any]:
+        """The loader starts only when it is needed, so that an error in starting reaches the other ranks."""
+        if self.iterator is None:
+            self.iterator = iter(())  # What is left after such an error.
+            try:
+                self.iterator = self._start()
+            except StopIteration as error:  # It would pass for the end of the epoch.
+                raise ValueError(
+                    "cannot resume: the loader ran out while it looked for its saved place; "
+                    "give an IterableDataset a state_dict and a load_state_dict of its own"
+                ) from error
+        return self.iterator
 
     def _start(self) -> Iterator[Any]:
         if self.loaded is not None:
@@ -102,6 +114,11 @@ class Source:
             return isinstance(self.batches, Sized) and len(self.batches) >= 0
         return False
 
+    @property
+    def may_rewind(self) -> bool:
+        """Generators and built-in iterators never do."""
+        return not isinstance(self.batches, Iterator) or inspect.isfunction(type(self.batches).__iter__)
+
     def restart(self) -> None:
         reader = self.stop()
         reader.backlog.clear()
@@ -110,8 +127,9 @@ class Source:
     def iterate_again(self) -> bool:
         """Take a new iterator, and return whether it goes on as a stream does, rather than repeat its first batch."""
         reader = self.stop()
-        if reader.iterator is None:
-            return reader.reads > 0
+        if reader.iterator is None and reader.reads == 0:
+            return False
+        reader.started()  # After loading a state, this brings a stream back to its place.
         reader.iterator, reader.is_exhausted = iter(self.batches), False
         if (given := reader.read()) is _END:
             return reader.first_checksum is not None

@@ -18,7 +18,16 @@ from pymmperf.balance.samples.source import Source
 from pymmperf.distributed.metadata import all_gather_metadata
 from pymmperf.ops.rank_table.balance import turns_of
 
-_SAVED = ("constants", "container", "max_samples", "max_tokens", "samples_so_far", "is_unused", "is_over")
+_SAVED = (
+    "constants",
+    "container",
+    "max_samples",
+    "max_tokens",
+    "samples_so_far",
+    "is_unused",
+    "is_over",
+    "may_be_stream",
+)
 
 
 class MicroBatch(NamedTuple):
@@ -55,7 +64,7 @@ class Steps:
 
     def begin_loop(self, has_new_order: bool = False) -> None:
         """Start afresh, unless the batches are a stream that the last loop left unfinished."""
-        if self._is_over or has_new_order:
+        if (self._is_over and self.source.may_rewind) or has_new_order:
             self._restart()
         elif not self._is_unused and not isinstance(self.source.batches, Iterator):
             if self.source.has_length:

@@ -147,7 +147,9 @@ class PatchHandle(CallRouter):
     def sample_options(self, pack: bool = False) -> dict[str, Any]:
         """Return the token ids, costs and positions that `balance_samples(..., patch=handle)` takes from the model."""
         family = find_model(self._model).family or ModelFamily()
-        return sample_options(self._model, family, "balance_encoder" in self.applied, pack)
+        options = sample_options(self._model, family, "balance_encoder" in self.applied, pack)
+        # This mode's weights count a document's first label, and its loss keeps documents apart by itself.
+        return options | {"keeps_first_labels": pack and self._features.loss.mode == "sqrt_weighted"}
 
     @property
     def shared(self) -> SharingReports:
