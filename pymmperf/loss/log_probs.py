@@ -48,7 +48,7 @@ def linear_log_probs(
         hidden: [..., H]. With `sharding`, this rank's shard, [..., its tokens, H].
         weight: [V, H].
         labels: [...], already shifted, and always of the whole sequence. Each is in [0, V) or equals `ignore_index`.
-        temperature: divides the logits, after any soft cap. From 1e-6 to 1e6.
+        temperature: divides the logits, after any soft cap. From 1e-6 to 1e6, and in float16 from 0.01.
         return_entropy: also return the entropy of each token's distribution, which has a gradient too.
         workspace_bytes: bounds the memory used beyond the inputs, their gradients and a few numbers a token.
         sharding: how the sequence is shared among context-parallel ranks. The labelled tokens are spread evenly over

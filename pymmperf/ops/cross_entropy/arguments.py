@@ -41,6 +41,9 @@ def checked_settings(hidden: Tensor, weight: Tensor | None, bias: Tensor | None,
         raise ValueError(f"softcap must be None or between 1e-30 and 1e30, got {softcap}")
     if workspace_bytes is None:
         workspace_bytes = default_workspace_bytes(hidden.device)
+    dtype, temperature = _operand_dtype(hidden, weight, bias), checked_temperature(options.temperature)
+    if dtype == torch.float16 and temperature < 0.01:
+        raise ValueError(f"float16 logits could overflow at a temperature under 0.01, got {temperature}; use bfloat16")
     return Settings(
         reduction,
         as_int("ignore_index", options.ignore_index),
@@ -48,9 +51,9 @@ def checked_settings(hidden: Tensor, weight: Tensor | None, bias: Tensor | None,
         z_loss,
         0.0 if softcap is None else softcap,
         as_int("workspace_bytes", workspace_bytes, minimum=1),
-        _operand_dtype(hidden, weight, bias),
+        dtype,
         requested_backend(),
-        checked_temperature(options.temperature),
+        temperature,
         weight is not None and (bool(options.low_memory) or reduction == "none"),
         bool(options.return_entropy or options.return_metrics),
         bool(options.return_metrics),
