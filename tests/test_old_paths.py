@@ -16,8 +16,10 @@ from pymmperf.sequence.sharding import SequenceSharding
 from pymmperf.sequence.batch import shard_batch
 from pymmperf.sequence import ulysses
 from pymmperf.comm.ragged import Joined, ragged_all_gather, ragged_split
-import pymmperf.comm.groups
+from pymmperf.integrations.transformers import ModelFamily, PatchHandle
+import pymmperf._peak_memory, pymmperf.comm.groups
 found = SequenceSharding, shard_batch, ulysses.ulysses_attention, Joined, ragged_all_gather, ragged_split
+found += ModelFamily, PatchHandle
 assert all(each is getattr(pymmperf, each.__name__) for each in found)
 assert pymmperf.comm.groups.SOLO is SequenceSharding(1, None).group
 """

@@ -6,6 +6,7 @@ from types import ModuleType
 
 MOVED_MODULES = {
     "_overrides": "_utils.overrides",
+    "_peak_memory": "_utils.peak_memory",
     **{f"comm.{name}": f"distributed.{name}" for name in ("collectives", "groups", "ragged")},
     **{
         f"sequence.{name}": f"context_parallel.{name}"

@@ -77,7 +77,8 @@ class ModuleLayouts(Mapping[str, Layout]):
                 "the checksum of the ranks' order": [zlib.crc32(ranks.tobytes()) for ranks in arranged.values()],
             }
         alone = own_group_among(np.arange(dist.get_world_size())[:, None])
-        self._layouts = {name: Layout(name, ranks, alone, modules[name]) for name, ranks in arranged.items()}
+        meshes = {name: given for name, given in modules.items() if isinstance(given, DeviceMesh)}
+        self._layouts = {name: Layout(name, ranks, alone, meshes.get(name)) for name, ranks in arranged.items()}
         self._crossing_group = separate_group(None)
         self.decoder = self._active = self._layouts[decoder]
         self._listeners: list[Callable[[Layout], None]] = []

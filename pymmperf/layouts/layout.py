@@ -61,7 +61,7 @@ class Layout:
         (1, 0, 1)
     """
 
-    def __init__(self, name: str, ranks: IntArray, alone: dist.ProcessGroup, given: object) -> None:
+    def __init__(self, name: str, ranks: IntArray, alone: dist.ProcessGroup, mesh: DeviceMesh | None) -> None:
         """Every rank makes every layout, in one order. `alone` is the group of just this rank."""
         self.name, self.ranks = name, ranks
         self.pp, self.dp, self.cp, self.tp = ranks.shape
@@ -70,7 +70,7 @@ class Layout:
         self._groups["dp_cp"] = (
             self._groups["dp" if self.cp == 1 else "cp"] if 1 in (self.dp, self.cp) else self._new_group("dp_cp", alone)
         )
-        self._mesh = given if isinstance(given, DeviceMesh) else None
+        self._mesh = mesh
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Layout":
         return self
