@@ -78,7 +78,7 @@ def test_log_probabilities_under_adapters_on_the_head(name):
 @pytest.mark.parametrize("name", [name for name in MULTIMODAL if name in NAMES])
 def test_encoders_are_balanced(name):
     model = tiny(name)
-    handle = patch_model(model)
+    handle = patch_model(model, balance_encoder=True)
     assert_follows(model, ddp(model), tiny(name), batches_of(name, MIXED[:3]))
     assert handle.total.items_moved
 

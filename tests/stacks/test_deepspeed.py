@@ -81,7 +81,7 @@ def assert_trains_as(model, stock, stage, steps, loss_of=fused_loss, expected_of
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("name", MULTIMODAL)
 def test_every_family_with_trainable_towers(name, stage):
-    handle = patch_model(model := tiny(name))
+    handle = patch_model(model := tiny(name), balance_encoder=True)
     assert_trains_as(model, tiny(name), stage, batches_of(name, MIXED[:4]))
     assert handle.total.items_moved
 

@@ -76,7 +76,7 @@ def advise(variants: dict[str, Any], skipped: dict[str, str], is_packed: bool, a
     if (gain := variants["fuse_loss"]["speed_up"]) < _MIN_GAIN:
         saves = variants["fuse_loss"]["activation_bytes"] * _MIN_GAIN < variants["stock"]["activation_bytes"]
         notes.append(f"fuse_loss saves little time ({gain:.2f}x)" + (", but it saves memory." if saves else "."))
-    options = ", balance_tokens=True" if chosen == "balance_tokens" else ""
+    options = "" if chosen == "fuse_loss" else f", {chosen}=True"
     options += ", balance_encoder=False" if chosen == "fuse_loss" and "balance_encoder" in variants else ""
     return {"variant": chosen, "line": f"pymmperf.patch_model(model{options})", "notes": notes}
 

@@ -109,7 +109,9 @@ def _balance(wrapper: Any, state: Any, param_dtype: str | None) -> HotPath:
         remember_lengths(resolve(model, known.encoder))
     # Only ranks that share their parameters' shards have to evaluate equally many batches.
     evaluate_together = state.fully_shard_parallel_size == dist.get_world_size()
-    handle = patch_model(model, dp_group=group, fuse_loss=False, parallel_evaluation=evaluate_together)
+    handle = patch_model(
+        model, dp_group=group, balance_encoder=True, fuse_loss=False, parallel_evaluation=evaluate_together
+    )
     if "balance_encoder" not in handle.applied:
         raise NotImplementedError(f"--balance-images cannot run, because {handle.skipped['balance_encoder']}")
     path = HotPath("balance_images", describe=lambda: str(handle.total))

@@ -13,8 +13,8 @@ from pymmperf.integrations.transformers.stacks import calling_trainer, trains
 class PatchCallback(TrainerCallback):
     """Calls `patch_model(trainer.model, trainer=trainer, **options)` for the Trainer that it is given to.
 
-    It patches when the trainer is made. If it is added later, or `model_init` or `use_liger_kernel` is still to
-    change the model, it patches when training begins.
+    `balance_encoder` defaults to True for every family. It patches when the trainer is made. If it is added later,
+    or `model_init` or `use_liger_kernel` is still to change the model, it patches when training begins.
 
     Raises:
         TypeError: for an option that `patch_model` lacks.
@@ -31,6 +31,7 @@ class PatchCallback(TrainerCallback):
 
     def __init__(self, **options: Any) -> None:
         inspect.signature(patch_model).bind(None, trainer=None, **options)
+        options.setdefault("balance_encoder", True)
         self._options, self._model = options, None
         self.handle: PatchHandle | None = None
         """What `patch_model` has returned."""

@@ -20,7 +20,7 @@ from pymmperf.integrations.transformers.handle import PatchHandle, is_patched, r
 from pymmperf.integrations.transformers.loss import LossOptions, warn_bypassed, why_not_fused
 from pymmperf.integrations.transformers.probe import why_not_fused_by_trial
 from pymmperf.integrations.transformers.ranks import Ranks
-from pymmperf.integrations.transformers.registry import find_model
+from pymmperf.integrations.transformers.registry import find_model, is_balanced_by_default
 from pymmperf.integrations.transformers.releases import check_paths, without_unsupported
 from pymmperf.integrations.transformers.samples import sample_options
 from pymmperf.integrations.transformers.sharing import PrefixSharing
@@ -40,7 +40,7 @@ def patch_model(
     *,
     dp_group: GroupLike = None,
     cp_group: GroupLike = None,
-    balance_encoder: bool = True,
+    balance_encoder: bool | None = None,
     balance_tokens: bool = False,
     balance_samples: bool | Mapping[str, Any] = False,
     share_prefixes: bool = False,
@@ -74,7 +74,9 @@ def patch_model(
             batch, and DDP or FSDP2 must average over them too. None is no context parallelism.
         balance_encoder: share images, videos and audio among the ranks by their cost. All ranks of the group then
             have to make equally many training calls, which rules out DDP's `join`. In a step with no items on
-            any rank, a trainable encoder gets zero gradients rather than none, as default DDP requires.
+            any rank, a trainable encoder gets zero gradients rather than none, as default DDP requires. None is
+            True for Qwen2-VL, Qwen2.5-VL, Qwen3-VL, Qwen2.5-Omni, InternVL, LLaVA, SmolVLM and registered families, and
+            with `balance_tokens`, `balance_samples`, `cp_group` or `parallel_encoder_calls`. Otherwise it is False.
         balance_tokens: compute no padding, and move and cut samples so that the ranks of `dp_group` do equal work in
             the decoder. Large images are cut too. Results return to the rank whose batch they belong to, with ones at
             padding and no cache. All ranks have to make equally many training calls. It does not combine with
@@ -114,13 +116,16 @@ def patch_model(
     """
     target, stock_class, described = find_model(model)
     family, name = described or ModelFamily(), type(target).__name__
-    balances = bool(balance_encoder and family.towers)
     if isinstance(cp_group, (dist.ProcessGroup, DeviceMesh)) and cp_group.size() == 1:
         cp_group = None
+    regroups = balance_samples is not False  # An empty dict of options turns it on too.
+    communicates = balance_tokens or regroups or cp_group is not None or parallel_encoder_calls
+    awaits_request = balance_encoder is None and not (communicates or is_balanced_by_default(stock_class))
+    balance_encoder = not awaits_request if balance_encoder is None else balance_encoder
+    balances = bool(balance_encoder and family.towers)
     if balances or balance_tokens or loss_mode is not None:
         warn_if_too_early("patch_model", dp_group)
     has_peers = dist.is_initialized() and dist.get_world_size() > 1
-    regroups = balance_samples is not False  # An empty dict of options turns it on too.
     needs_ranks = balance_tokens or (has_peers and (balances or cp_group is not None or loss_mode or regroups))
     moves_tensors = balances or balance_tokens or regroups or cp_group is not None
     ranks = Ranks(dp_group, cp_group, metadata_only=not moves_tensors) if needs_ranks else None
@@ -179,7 +184,10 @@ def patch_model(
         encoders = EncoderCallSync(target, family, ranks.placement(np.concatenate(metadata.all_sizes)), ranks.all)
 
     skipped, is_surprise = {}, described is None
-    if balance_encoder and "balance_encoder" in refused:
+    if awaits_request and "balance_encoder" not in refused:
+        skipped["balance_encoder"] = "this family is balanced only with balance_encoder=True"
+        is_surprise = has_peers
+    elif balance_encoder and "balance_encoder" in refused:
         skipped["balance_encoder"], is_surprise = refused["balance_encoder"], has_peers
     elif balance_encoder and not family.towers and (configs := _encoder_configs(target.config)):
         skipped["balance_encoder"] = f"no family describes its {' and '.join(configs)}"

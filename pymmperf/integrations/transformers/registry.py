@@ -28,12 +28,8 @@ Description: TypeAlias = ModelFamily | Callable[[Any], ModelFamily]
 _TEXT = ModelFamily(trust_head=True, context_parallel=True, balance_tokens=True, relative_positions=True)
 _SOFT_CAPPED_TEXT = replace(_TEXT, softcap="final_logit_softcapping")
 
-# By name, so that no model is imported before it is used.
-_BUILT_IN: dict[str, Description] = {
-    "Qwen2VLForConditionalGeneration": qwen.qwen2_vl,
-    "Qwen2_5_VLForConditionalGeneration": qwen.qwen2_5_vl,
-    "Qwen3VLForConditionalGeneration": qwen.qwen3_vl,
-    "Qwen2_5OmniThinkerForConditionalGeneration": qwen.omni_thinker,
+# Programs written for 0.1.0 make no collective for these models, and could hang on one. New families belong here.
+_BALANCED_ON_REQUEST: dict[str, Description] = {
     "Qwen3VLMoeForConditionalGeneration": qwen3_vl_moe.qwen3_vl_moe,
     "Qwen3OmniMoeThinkerForConditionalGeneration": qwen3_omni.qwen3_omni_thinker,
     "Qwen3_5ForConditionalGeneration": qwen3_5.qwen3_5,
@@ -42,13 +38,21 @@ _BUILT_IN: dict[str, Description] = {
     "Glm4vMoeForConditionalGeneration": glm4v.glm4v_moe,
     "Gemma3ForConditionalGeneration": gemma3.gemma3,
     "Gemma4ForConditionalGeneration": gemma4.gemma4,
-    "InternVLForConditionalGeneration": tiled.internvl,
-    "LlavaForConditionalGeneration": tiled.llava,
     "LlavaNextForConditionalGeneration": llava_next.llava_next,
     "LlavaOnevisionForConditionalGeneration": llava_onevision.llava_onevision,
     "Mistral3ForConditionalGeneration": mistral3.mistral3,
+}
+# By name, so that no model is imported before it is used.
+_BUILT_IN: dict[str, Description] = {
+    "Qwen2VLForConditionalGeneration": qwen.qwen2_vl,
+    "Qwen2_5_VLForConditionalGeneration": qwen.qwen2_5_vl,
+    "Qwen3VLForConditionalGeneration": qwen.qwen3_vl,
+    "Qwen2_5OmniThinkerForConditionalGeneration": qwen.omni_thinker,
+    "InternVLForConditionalGeneration": tiled.internvl,
+    "LlavaForConditionalGeneration": tiled.llava,
     "SmolVLMForConditionalGeneration": tiled.smolvlm,
     "Idefics3ForConditionalGeneration": tiled.smolvlm,  # The class of the first SmolVLM checkpoints.
+    **_BALANCED_ON_REQUEST,
     "LlamaForCausalLM": _TEXT,
     "MistralForCausalLM": _TEXT,
     "Qwen2ForCausalLM": _TEXT,
@@ -113,6 +117,10 @@ def is_built_in(stock_class: type) -> bool:
     if isinstance(registered := _registered.get(stock_class), _Extension):
         return registered.is_built_in
     return stock_class not in _registered and _description_of(stock_class) is not None
+
+
+def is_balanced_by_default(stock_class: type) -> bool:
+    return stock_class in _registered or stock_class.__name__ not in _BALANCED_ON_REQUEST
 
 
 def built_in_names() -> list[str]:

@@ -15,6 +15,8 @@ from tests.support.stock_models import MODELS, MULTIMODAL, TEXT_ONLY, make_batch
 from tests.support.stock_reference import MIXED, assert_follows, assert_same_gradients, batches_of, ddp
 
 EVERYTHING = {"images": 2, "videos": 1, "clips": 2}
+BALANCED_IN_0_1_0 = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "omni", "internvl", "llava", "smolvlm", "idefics3")
+BALANCED_IN_0_1_0 += ("internvl_inner", "llava_siglip")
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -71,11 +73,26 @@ def check_mixed_batches(wrap, names, steps):
     for name in names:
         print(name, flush=True)
         model = tiny(name)
-        handle = patch_model(model)
+        handle = patch_model(model, balance_encoder=True)
         assert_follows(model, wrap(model), tiny(name), batches_of(name, steps))
         assert handle.applied == ("balance_encoder", "fuse_loss") and handle.total.items_moved > 0
         # A dummy call brings no item of its own. Gemma 4's last call is that of its audio encoder.
         assert handle.last.items == {"gemma4": 0, "llava_next": 3, "onevision": 3}.get(name, 1)
+
+
+@on_ranks(2)
+def test_a_family_that_0_1_0_lacked_communicates_only_on_request():
+    for name in MULTIMODAL:
+        model, batch = tiny(name), make_batch(name, 0, **EVERYTHING)
+        if name in BALANCED_IN_0_1_0:
+            assert "balance_encoder" in patch_model(model).applied
+            continue
+        with counted_collectives() as calls:
+            with pytest.warns(RuntimeWarning, match="balanced only with balance_encoder=True"):
+                assert patch_model(model).applied == ("fuse_loss",)
+            model(**batch).loss.backward()
+        assert not calls
+        assert "balance_encoder" in patch_model(model, balance_tokens=True).applied
 
 
 @on_ranks(2)
@@ -159,7 +176,7 @@ def test_tiles_of_different_sizes_stay_on_their_ranks():
 def test_a_clip_whose_features_depend_on_its_neighbours_stays_on_its_rank():
     model, (batches,) = tiny("omni3"), batches_of("omni3", [[{}, {"clips": 2}]])
     batches[1]["feature_attention_mask"][1, 97:] = 0  # Shorter than a chunk, with as many tokens as before.
-    handle = patch_model(model)
+    handle = patch_model(model, balance_encoder=True)
     with pytest.warns(RuntimeWarning, match="each rank encodes its own"):
         assert_follows(model, ddp(model), tiny("omni3"), [batches])
     assert handle.total.items_moved == 0
@@ -206,7 +223,7 @@ def test_one_ranks_bad_batch_raises_on_both():
     ]
     for name, change, kind, pattern in mistakes:
         model, batch = tiny(name), make_batch(name, 0, **EVERYTHING)
-        patch_model(model)
+        patch_model(model, balance_encoder=True)
         with pytest.raises(kind, match=f"rank 1 .*{pattern}"):
             model(**batch | (change if dist.get_rank() else {}))
         assert model(**batch).loss.isfinite()
