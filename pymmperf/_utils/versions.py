@@ -117,6 +117,18 @@ def is_peft_hook(hook: Any) -> bool:
     return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("peft.")
 
 
+def has_activated_lora(model: nn.Module) -> bool:
+    """Such an adapter starts at a token that peft finds in the whole row."""
+    return any(getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values())
+
+
+def has_adapters_by_place(model: nn.Module, decoder: nn.Module) -> bool:
+    """Whether peft's layers know this call's rows from a hook, or read the positions as an adaption prompt does."""
+    prompt = getattr(sys.modules.get("peft.tuners.adaption_prompt.layer"), "AdaptedAttention", ())
+    modules = decoder.modules() if prompt or hasattr(model, "peft_config") else ()
+    return any(isinstance(each, prompt) or any(map(is_peft_hook, forward_pre_hooks(each))) for each in modules)
+
+
 def peft_kind(module: nn.Module) -> str | None:
     """Return "lora" or "copy" for peft's own LoRA layer and its wrapper for `modules_to_save`, without importing it."""
     kinds = {"peft.tuners.lora.layer.Linear": "lora", "peft.utils.other.ModulesToSaveWrapper": "copy"}

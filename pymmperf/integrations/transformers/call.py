@@ -20,7 +20,7 @@ from pymmperf.integrations.transformers import batch
 from pymmperf.integrations.transformers.context_parallel import (
     SAME_BATCH_HINT,
     ShardedDecoder,
-    check_recording,
+    check_model,
     describe_sequence,
 )
 from pymmperf.integrations.transformers.encoders import EncoderCallSync, EncoderPass, TowerPlan
@@ -137,7 +137,7 @@ class ModelCall:
             if self.is_balanced:
                 metadata.info, described["tokens"] = own.format, own.sizes
             if is_sharded:
-                check_recording(model, self._family, inputs)
+                check_model(model, self._family, inputs)
                 describe_sequence(sequence, inputs, host, fuses)
             metadata.same["counting the labels of all ranks"] = loss.needs_all_ranks
             metadata.same["what the call returns for each token"] = str(loss.request)

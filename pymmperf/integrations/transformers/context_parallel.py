@@ -14,7 +14,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from pymmperf._utils.eager import profiled, run_eagerly
-from pymmperf._utils.versions import hook_before_checkpointing, records_layers_from_outside, transformers_release
+from pymmperf._utils.versions import (
+    has_activated_lora,
+    hook_before_checkpointing,
+    records_layers_from_outside,
+    transformers_release,
+)
 from pymmperf.balance.encoder.arguments import innermost_module
 from pymmperf.context_parallel.sharding import SequenceSharding
 from pymmperf.distributed.metadata import Metadata
@@ -26,7 +31,9 @@ SAME_BATCH_HINT = "; give all ranks of cp_group the same whole batch, and the pa
 _COMPARED = ("input_ids", "labels", "shift_labels", "attention_mask", "position_ids", "cu_seq_lens_q")
 
 
-def check_recording(model: Any, family: ModelFamily, inputs: Mapping[str, Any]) -> None:
+def check_model(model: Any, family: ModelFamily, inputs: Mapping[str, Any]) -> None:
+    if has_activated_lora(model):
+        raise ValueError("context parallelism cannot run activated LoRA, which counts tokens in the whole row")
     decoder = innermost_module(resolve(model, family.decoder))
     wanted = inputs.get("output_hidden_states", getattr(model.config, "output_hidden_states", False))
     if wanted and records_layers_from_outside(model, decoder):

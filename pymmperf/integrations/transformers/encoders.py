@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -125,6 +125,14 @@ def _digest(*values: Any) -> int:
     return zlib.crc32(repr(values).encode())
 
 
+def _as_view(_embedding: nn.Module, _args: Any, output: Tensor) -> Tensor:
+    """Put the embedding's backward pass, for which FSDP2 gathers, after the encoders' on every rank.
+
+    Checkpointing makes a frozen embedding's output a leaf, whose hooks would run between dummy calls and real ones.
+    """
+    return output.view_as(output) if output.requires_grad else output
+
+
 class EncoderPass:
     """One forward pass. A tower's dummy calls follow its real ones, just before the next tower or the decoder."""
 
@@ -157,6 +165,9 @@ class EncoderPass:
             stack.enter_context(resolve(self._model, path).register_forward_pre_hook(after_towers, prepend=True))
         decoder = resolve(self._model, self._sync.family.decoder)
         stack.enter_context(decoder.register_forward_pre_hook(self._before_decoder, prepend=True, with_kwargs=True))
+        with suppress(NotImplementedError):  # A model of the user's own need not name its embedding.
+            if (embedding := self._model.get_input_embeddings()) is not None:
+                stack.enter_context(embedding.register_forward_hook(_as_view))
 
     def join_after_error(self, error: Exception) -> bool:
         """Take part in the calls that are left. Return whether the other ranks carry on after them."""

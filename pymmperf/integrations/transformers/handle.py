@@ -167,7 +167,10 @@ class PatchHandle(CallRouter):
         return f"{type(self._model).__name__}: applied {', '.join(self.applied) or 'nothing'}{reasons}"
 
     def remove(self) -> None:
-        """Restore the stock model, and the trainer. Calling it again does nothing."""
+        """Restore the stock model, and the trainer. Calling it again does nothing.
+
+        Finish the backward passes first, since checkpointed layers need the patch when they run again.
+        """
         while self._overrides:
             self._overrides.pop().undo()
         while self._parts:

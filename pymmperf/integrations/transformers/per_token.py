@@ -124,7 +124,7 @@ class PerTokenLoss(CallLoss):
         if not self.request.return_log_probs:
             del columns["log_probs"]
         # A row's last position predicts no label, so its empty entry serves for the first label, which none predicts.
-        fields = {name: x if is_shifted else x.roll(1, -1) for name, x in columns.items()}
+        fields = {name: x.clone() if is_shifted else x.roll(1, -1) for name, x in columns.items()}
         dropped = ["logits"] * self.fuses + ["loss"] * (self.request.temperature != 1)
         fields |= {
             name: x for name, x in output.items() if name in PerTokenOutput.__annotations__ and name not in dropped

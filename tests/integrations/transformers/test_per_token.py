@@ -59,6 +59,15 @@ def test_each_flag_gives_its_fields_beside_the_usual_loss(flag):
     assert_same_gradients(model, stock)
 
 
+@pytest.mark.parametrize("name", ["labels", "shift_labels"])
+def test_the_results_can_be_changed_in_place(name):
+    model, batch = tiny("llama"), make_batch("llama", 0)
+    patch_model(model)
+    log_probs = model(**batch | {name: batch["labels"]}, return_entropy=True).log_probs
+    expected = 2 * log_probs
+    assert torch.equal(log_probs.mul_(2), expected)
+
+
 @pytest.mark.parametrize("flag", ["return_log_probs", "return_metrics"])
 @pytest.mark.parametrize("mode", MODES)
 def test_the_loss_is_in_the_mode(mode, flag):
