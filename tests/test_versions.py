@@ -28,6 +28,7 @@ PRIVATE = re.compile(r"_[a-z]\w*")
 NOT_TORCHS = {
     *("_asdict", "_replace", "_fields", "_getframe"),  # Python's
     *("_grid_thw", "_with_cp", "_file", "_url", "_model_losses", "_default_mode"),  # Ends of names, and own modules
+    "_peak_memory",  # A module of 0.1.0
     *("_configure_modules", "_maybe_resize_pos_embeds", "_pre", "_tnd", "_deepstack_process"),  # The hosts'
     *("_fused_forward", "_use_triton", "_compute_loss", "_get_per_token_logps_and_entropies"),  # TRL's: tests/stacks
     *("_post_encode", "_get_inputs_embeds_hf"),  # ms-swift's: tests/stacks
