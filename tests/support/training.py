@@ -29,8 +29,13 @@ def beside_one_process(model, reference, steps, loss_of, lr=0.02):
         losses = torch.stack([loss_of(batch) for batch in batches])
         losses.mean().backward()
         yield batches, losses
+        trained = {name: p for name, p in model.named_parameters() if type(p.grad) is torch.Tensor}
         with torch.no_grad():
             for parameter in (*model.parameters(), *reference.parameters()):
                 if parameter.grad is not None:
                     parameter -= lr * parameter.grad
                 parameter.grad = None
+            # The gradients have been compared. Their last bits, left in the weights, can grow a hundredfold a step.
+            for name, parameter in reference.named_parameters():
+                if name in trained:
+                    parameter.copy_(trained[name])
