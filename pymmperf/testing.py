@@ -285,8 +285,7 @@ class _Check:
         return with_tensors(outputs[0], leaves[0], joined)
 
     def _check_patch(self, case: _Case, **options: Any) -> None:
-        options.setdefault("balance_encoder", True)
-        handle = patch_model(self._model, **options)
+        handle = patch_model(self._model, balance_encoder=True, **options)
         try:
             if "balance_tokens" in handle.skipped:
                 raise _Mismatch(f"it cannot be applied, because {handle.skipped['balance_tokens']}")

@@ -112,9 +112,10 @@ def is_zero3_hook(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith(("deepspeed.runtime.zero.", "deepspeed.utils.nvtx"))
 
 
-def is_peft_hook(hook: Any) -> bool:
+def has_peft_hook(module: nn.Module) -> bool:
     """peft hands `adapter_names` to its layers in a hook that lasts for one call."""
-    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("peft.")
+    functions = (getattr(hook, "func", hook) for hook in forward_pre_hooks(module))
+    return any(str(getattr(each, "__module__", "")).startswith("peft.") for each in functions)
 
 
 def has_activated_lora(model: nn.Module) -> bool:
@@ -122,11 +123,11 @@ def has_activated_lora(model: nn.Module) -> bool:
     return any(getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values())
 
 
-def has_adapters_by_place(model: nn.Module, decoder: nn.Module) -> bool:
+def has_adapters_by_place(decoder: nn.Module) -> bool:
     """Whether peft's layers know this call's rows from a hook, or read the positions as an adaption prompt does."""
-    prompt = getattr(sys.modules.get("peft.tuners.adaption_prompt.layer"), "AdaptedAttention", ())
-    modules = decoder.modules() if prompt or hasattr(model, "peft_config") else ()
-    return any(isinstance(each, prompt) or any(map(is_peft_hook, forward_pre_hooks(each))) for each in modules)
+    if (prompts := sys.modules.get("peft.tuners.adaption_prompt.layer")) is None:  # Importing peft imports it.
+        return False
+    return any(isinstance(each, prompts.AdaptedAttention) or has_peft_hook(each) for each in decoder.modules())
 
 
 def peft_kind(module: nn.Module) -> str | None:

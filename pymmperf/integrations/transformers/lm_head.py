@@ -48,7 +48,7 @@ def why_not_fusable_head(head: Any) -> str | None:
         return why_not_plain_head(head, may_be_sharded=True)
     if "forward" in vars(head):
         return _has_own_forward(head)
-    if any(map(versions.is_peft_hook, versions.forward_pre_hooks(head))):
+    if versions.has_peft_hook(head):
         return "the call chooses adapters by row or by position"
     if versions.peft_kind(head) == "lora" and head.disable_adapters and head.merged:
         return "the head's adapters are disabled but still merged"

@@ -225,7 +225,7 @@ def _format_of(model: Any, family: ModelFamily, inputs: Mapping[str, Any]) -> Ca
         raise NeedsStockDecoder("attention weights or keys are asked for")
     if given := [name for name in family.token_inputs if inputs.get(name) is not None]:
         raise NeedsStockDecoder(f"the batch brings its own {given[0]}")
-    if versions.has_adapters_by_place(model, decoder):
+    if versions.has_adapters_by_place(decoder):
         raise NeedsStockDecoder("peft's adapters act by row or by position")
     if option("output_hidden_states") and versions.records_layers_from_outside(model, innermost_module(decoder)):
         raise NeedsStockDecoder("hidden_states are asked for, which this release reads off the layers")
