@@ -62,7 +62,8 @@ def test_as_close_to_fp64_as_plain_torch(backend, monkeypatch, has_instructions,
     )
     labels[::2] = (logits := hidden.float() @ weight.float().T).argmax(1)[::2]
     # Some CPUs sum a product of few rows in another order, so a logit made again may differ in its last fp32 bit.
-    rounding = max(1e-7, torch.finfo(torch.float32).eps * logits.abs().max().item())
+    # That shows only where the logits are large.
+    rounding = torch.finfo(torch.float32).eps * logits.abs().max().item() if sharpness > 1 else 1e-7
     inputs = hidden, weight, None, labels, 64 * torch.randn(2, 96)
     expected, plain = exact_log_probs(*inputs), loss_and_gradients(stacked(plain_log_probs), *inputs)
     for budget in (60_000, 400_000):
